@@ -1,0 +1,59 @@
+"""Which nodes of one graph must share a device.
+
+That holds for a `_class` group, for both ends of a loop's back edge, and wherever a tensor is
+only a pointer into its device's memory: a resource, a reference, a variant or an old-style handle.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from tf_cluster_pass.arrays import BoolArray, IntArray, components, ints, mask_of
+from tf_cluster_pass.graph import ops
+from tf_cluster_pass.graph.kinds import REFERENCE_OFFSET, RESOURCE, VARIANT, Kind
+from tf_cluster_pass.graph.view import Graph
+
+CLASS_ATTRIBUTE = "_class"
+CLASS_PREFIX = "loc:@"
+
+
+def pointer_edges(graph: Graph) -> BoolArray:
+    """The edges whose tensor cannot be sent to another device."""
+    dtype = graph.edge_dtype
+    is_handle = graph.where(_takes_handle)[graph.target] & (graph.target_slot == 0)
+    return np.asarray(np.isin(dtype, (RESOURCE, VARIANT)) | (dtype > REFERENCE_OFFSET) | is_handle)
+
+
+def _takes_handle(kind: Kind) -> bool:
+    return kind.input_ranges is not None and next(iter(kind.input_ranges), "") == "handle"
+
+
+def class_names(graph: Graph, node: int) -> list[str]:
+    """The node names in a node's `_class`. Some may be missing from the graph."""
+    entries = (entry.decode(errors="replace") for entry in graph.nodes[node].attr["_class"].list.s)
+    return [entry.removeprefix(CLASS_PREFIX) for entry in entries if entry.startswith(CLASS_PREFIX)]
+
+
+def colocation_groups(graph: Graph, spanning_calls: Iterable[int] = ()) -> IntArray:
+    """Labels each node with the first node of its group.
+
+    A call that spans devices only passes pointers on, so it does not tie its edges together.
+    """
+    spans = mask_of(len(graph), spanning_calls)
+    is_tied = pointer_edges(graph) & ~spans[graph.source] & ~spans[graph.target]
+    is_tied |= graph.is_op(ops.NEXT_ITERATIONS)[graph.source]
+    # A group may be named after a node that is gone. TensorFlow still keeps its members together.
+    anchors: dict[str, int] = {}
+    pairs = [
+        (node, graph.index[name] if name in graph.index else anchors.setdefault(name, node))
+        for node in graph.with_attribute(CLASS_ATTRIBUTE)
+        for name in class_names(graph, node)
+    ]
+    left, right = ints(pairs).reshape(-1, 2).T
+    return components(
+        len(graph),
+        np.concatenate([graph.source[is_tied], left]),
+        np.concatenate([graph.target[is_tied], right]),
+    )

@@ -1,0 +1,10 @@
+"""The node attributes that the pass writes. Stored models hold them, so they never change."""
+
+CLUSTER = "_ngraph_cluster"
+MARKED = "_ngraph_marked_for_clustering"
+STATIC_INPUTS = "_ngraph_static_inputs"
+BACKEND = "_ngraph_backend"
+TAGS = (CLUSTER, MARKED, STATIC_INPUTS, BACKEND)
+
+# On each node that the pass placed: the device it had before, so a later run can plan anew.
+ORIGINAL_DEVICE = "_tcp_original_device"

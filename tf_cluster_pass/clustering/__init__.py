@@ -1,0 +1,1 @@
+"""Mark, contract, deassign, check."""

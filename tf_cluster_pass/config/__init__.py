@@ -1,0 +1,1 @@
+"""Turns keywords, the environment and a config file into Settings."""

@@ -1,0 +1,1 @@
+"""Files in and out. Nothing else in the package touches the disk."""

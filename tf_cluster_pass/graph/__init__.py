@@ -1,0 +1,1 @@
+"""Read-only, integer-indexed views of graphs and functions."""

@@ -1,0 +1,98 @@
+"""Reads a MetaGraphDef into a Program."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tf_cluster_pass import limits
+from tf_cluster_pass.errors import UnsupportedGraphError
+from tf_cluster_pass.graph import interface, object_graph
+from tf_cluster_pass.graph.calls import Call, callees_first, calls_of, is_sealed_function
+from tf_cluster_pass.graph.program import Program
+from tf_cluster_pass.graph.reach import needed
+from tf_cluster_pass.graph.read import functions_of, read_function, read_graph
+from tf_cluster_pass.graph.view import MAIN, Graph
+from tf_cluster_pass.settings import Settings
+from tf_cluster_pass.tf_internals import FunctionDef, MetaGraphDef
+
+
+def read_program(meta_graph: MetaGraphDef, settings: Settings, is_live: bool = False) -> Program:
+    """The program shares the protos of `meta_graph`, and is stale once their edges change."""
+    functions = functions_of(meta_graph.graph_def)
+    count = len(meta_graph.graph_def.node) + sum(len(f.node_def) for f in functions.values())
+    _check_size("nodes", count, limits.MAX_NODES)
+    main = read_graph(meta_graph.graph_def, functions)
+    main_calls = [] if is_live else calls_of(main, functions)
+    variables = object_graph.link_variables(meta_graph, main, main_calls)
+
+    steps = interface.signature_steps(meta_graph, main)
+    has_signatures = bool(steps)
+    saved = object_graph.saved_functions(meta_graph, has_signatures)
+    saved = {name: label for name, label in saved.items() if name in functions}
+    if settings.fetches or not (steps or saved):
+        steps.append(interface.bare_step(main, settings.feeds, settings.fetches, is_live))
+    if main_calls and (has_signatures or saved):
+        # The rest initialise, save and restore. Their bodies follow the variables by themselves.
+        is_needed = np.zeros(len(main), dtype=np.bool_)
+        for step in steps:
+            is_needed |= needed(main, step.outputs, step.inputs.values())
+        main_calls = [call for call in main_calls if is_needed[call.node]]
+
+    graphs, calls = _read_bodies(main, main_calls, list(saved), functions)
+    for name, label in saved.items():
+        counted = not has_signatures
+        steps.append(
+            object_graph.function_step(meta_graph, graphs[name], label, variables, counted)
+        )
+    sealed = _sealed(graphs, calls, list(saved))
+    kept = interface.kept_nodes(meta_graph, main)
+    return Program(meta_graph, functions, graphs, calls, sealed, steps, kept, variables, is_live)
+
+
+def _read_bodies(
+    main: Graph, main_calls: list[Call], saved: list[str], functions: Mapping[str, FunctionDef]
+) -> tuple[dict[str, Graph], dict[str, list[Call]]]:
+    graphs, calls = {MAIN: main}, {MAIN: main_calls}
+    callees = {MAIN: [body for call in main_calls for body in call.bodies]}
+    pending = [*saved, *callees[MAIN]]
+    if MAIN in pending:
+        raise UnsupportedGraphError(
+            f'The library has a function called "{MAIN}", the name of the top-level graph.',
+            hint="rename the function, and export again.",
+        )
+    while pending:
+        name = pending.pop()
+        if name not in graphs:
+            graphs[name] = read_function(functions[name], functions)
+            calls[name] = calls_of(graphs[name], functions)
+            callees[name] = [body for call in calls[name] for body in call.bodies]
+            pending += callees[name]
+    order = callees_first([*reversed(saved), MAIN], callees)
+    expanded: dict[str, int] = {}
+    for name in order:
+        expanded[name] = len(graphs[name]) + sum(expanded[callee] for callee in callees[name])
+        what = f'nodes in "{name}" with each call counted in full'
+        _check_size(what, expanded[name], limits.MAX_EXPANDED_NODES)
+    return {name: graphs[name] for name in reversed(order)}, calls
+
+
+def _sealed(
+    graphs: Mapping[str, Graph], calls: Mapping[str, Sequence[Call]], saved: list[str]
+) -> frozenset[str]:
+    """What a sealed call reaches. An edit there would show in that call, whoever else calls it."""
+    sealed = {name for name in saved if is_sealed_function(graphs[name].function)}
+    for name in graphs:
+        for call in calls[name]:
+            if call.is_sealed or name in sealed:
+                sealed.update(call.bodies)
+    return frozenset(sealed)
+
+
+def _check_size(what: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise UnsupportedGraphError(
+            f"The model is too large: expected at most {limit:,} {what}, found {count:,}.",
+            hint="roll repeated layers into a tf.while_loop, or export the model in parts.",
+        )

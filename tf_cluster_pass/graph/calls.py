@@ -1,0 +1,151 @@
+"""Which functions a node runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from tf_cluster_pass import limits
+from tf_cluster_pass.arrays import indices
+from tf_cluster_pass.errors import MalformedGraphError, UnsupportedGraphError, did_you_mean
+from tf_cluster_pass.graph import ops
+from tf_cluster_pass.graph.kinds import Kind
+from tf_cluster_pass.graph.view import Graph
+from tf_cluster_pass.tf_internals import FunctionDef, NameAttrList, NodeDef
+
+Form = Literal["call", "branch", "loop"]
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call, an If or Case ("branch"), or a While ("loop", with the bodies cond and body).
+
+    Argument `k` of each body is the node's input `first_input + k`.
+    """
+
+    node: int
+    form: Form
+    bodies: tuple[str, ...]
+    # TensorFlow compiles the bodies whole, or swaps them for others: their nodes stay untouched.
+    is_sealed: bool
+    # TensorFlow honours the devices of the bodies' nodes. Otherwise they run where the node is.
+    spans_devices: bool
+
+    @property
+    def first_input(self) -> int:
+        return 1 if self.form == "branch" else 0
+
+
+def is_call(kind: Kind) -> bool:
+    return kind.is_function or kind.op in ops.CALLS | ops.IFS | ops.CASES | ops.WHILES
+
+
+def has_flag(holder: NodeDef | FunctionDef, name: str) -> bool:
+    """Whether a boolean attribute is there and true. Plain indexing would add it."""
+    return name in holder.attr and bool(holder.attr[name].b)
+
+
+def calls_of(graph: Graph, functions: Mapping[str, FunctionDef]) -> list[Call]:
+    """The graph's calls, each checked against the functions that it names."""
+    calls = []
+    for node in indices(graph.where(lambda kind: is_call(kind) and kind.definition)):
+        proto = graph.nodes[node]
+        form, bodies = _form_and_bodies(proto, graph.kind(node))
+        for body in bodies or ("",):
+            if body not in functions:
+                raise MalformedGraphError(
+                    f'Node {graph.describe(node)} calls the function "{body}", which is not in '
+                    f"the model's library.{did_you_mean(body, functions)}",
+                    node=proto.name,
+                )
+        sealed = has_flag(proto, "_XlaMustCompile") or any(
+            is_sealed_function(functions[b]) for b in bodies
+        )
+        spans = proto.op in ops.CALLS or has_flag(proto, "_lower_using_switch_merge")
+        calls.append(Call(node, form, bodies, sealed, spans and not sealed))
+        _check_arity(graph, calls[-1], functions)
+    return calls
+
+
+def _form_and_bodies(node: NodeDef, kind: Kind) -> tuple[Form, tuple[str, ...]]:
+    def named(*attributes: str) -> tuple[str, ...]:
+        return tuple(node.attr[name].func.name if name in node.attr else "" for name in attributes)
+
+    if kind.is_function:
+        return "call", (node.op,)
+    if node.op in ops.CALLS:
+        return "call", named("f")
+    if node.op in ops.WHILES:
+        return "loop", named("cond", "body")
+    if node.op in ops.IFS:
+        return "branch", named("then_branch", "else_branch")
+    branches = node.attr["branches"].list.func if "branches" in node.attr else ()
+    return "branch", tuple(branch.name for branch in branches)
+
+
+def is_sealed_function(function: FunctionDef) -> bool:
+    is_template = len(function.signature.attr) > 0
+    return is_template or has_flag(function, "_XlaMustCompile") or "api_implements" in function.attr
+
+
+def _check_arity(graph: Graph, call: Call, functions: Mapping[str, FunctionDef]) -> None:
+    kind = graph.kind(call.node)
+    for position, body in enumerate(call.bodies):
+        signature = functions[body].signature
+        if signature.attr:
+            continue
+        results = 1 if call.form == "loop" and position == 0 else len(kind.outputs)
+        for what, expected, actual in (
+            ("arguments", len(signature.input_arg), len(kind.inputs) - call.first_input),
+            ("results", len(signature.output_arg), results),
+        ):
+            if expected != actual:
+                raise MalformedGraphError(
+                    f'Node {graph.describe(call.node)} calls "{body}" with the wrong number of '
+                    f"{what}: expected {expected}, got {actual}.",
+                    node=graph.names[call.node],
+                )
+
+
+def functions_named(nodes: Iterable[NodeDef]) -> Iterator[str]:
+    """Every name by which the nodes may refer to a function: their ops and their attributes."""
+    for node in nodes:
+        yield node.op
+        holders: list[NodeDef | NameAttrList] = [node]
+        while holders:
+            for value in holders.pop().attr.values():
+                field = value.WhichOneof("value")
+                if field in ("func", "list"):
+                    named = [value.func] if field == "func" else value.list.func
+                    yield from (function.name for function in named)
+                    holders += named
+
+
+def callees_first(roots: Iterable[str], callees: Mapping[str, Iterable[str]]) -> list[str]:
+    """The roots and all that they reach, each after what it calls. Refuses recursion."""
+    depth: dict[str, int] = {}
+    for root in roots:
+        path = {} if root in depth else {root: iter(callees[root])}
+        while path:
+            name = next(reversed(path))
+            callee = next((callee for callee in path[name] if callee not in depth), None)
+            if callee is None:
+                depth[name] = 1 + max((depth[callee] for callee in callees[name]), default=0)
+                del path[name]
+            elif callee in path:
+                cycle = [*list(path)[list(path).index(callee) :], callee]
+                raise UnsupportedGraphError(
+                    f'Function "{callee}" calls itself ({" -> ".join(cycle)}), so its memory '
+                    "has no bound.",
+                    hint="write the recursion as a tf.while_loop.",
+                )
+            else:
+                path[callee] = iter(callees[callee])
+            if max(len(path), depth.get(name, 0)) > limits.MAX_NESTING_DEPTH:
+                raise UnsupportedGraphError(
+                    f'Calls are nested too deeply at function "{name}": expected at most '
+                    f"{limits.MAX_NESTING_DEPTH} levels, found more.",
+                    hint="remove @tf.function from the inner functions, and export again.",
+                )
+    return list(depth)

@@ -1,0 +1,59 @@
+"""A whole model as the pass sees it: its graphs, and the ways in which callers run them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tf_cluster_pass.graph.calls import Call
+from tf_cluster_pass.graph.view import MAIN, Graph, Tensor
+from tf_cluster_pass.tf_internals import FunctionDef, MetaGraphDef
+
+
+@dataclass(frozen=True)
+class Step:
+    """One way to run the model: a signature, a saved function, or the fetches of a bare graph."""
+
+    name: str
+    graph: str
+    inputs: Mapping[str, Tensor]  # by the name that users know
+    outputs: Sequence[Tensor]  # with the slot CONTROL for a node that is only run
+    # Whether the memory plan must hold for it. Other steps only follow their variables.
+    is_counted: bool = True
+    # Whether a caller may run an output that has side effects apart from the others.
+    is_separable: bool = False
+    # In a saved function: the top-level node that each captured variable's argument stands for.
+    captures: Mapping[int, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    meta_graph: MetaGraphDef  # a bare graph is wrapped in one
+    functions: Mapping[str, FunctionDef]  # the whole library
+    # The top-level graph, then every body that a step reaches, callers before callees.
+    graphs: Mapping[str, Graph]
+    calls: Mapping[str, Sequence[Call]]  # by graph
+    # Bodies that a sealed call reaches: they count for memory, and are never edited.
+    sealed: frozenset[str]
+    steps: Sequence[Step]
+    # Top-level nodes that something outside the graph names, such as a saver or a collection.
+    kept: frozenset[int]
+    # The top-level VarHandleOp of each variable in a TF2 object graph, by its node id there.
+    variables: Mapping[int, int]
+    # The graph comes from Grappler: it is pruned, runs as a whole, and has no function bodies.
+    is_live: bool = False
+
+    @property
+    def main(self) -> Graph:
+        return self.graphs[MAIN]
+
+    @property
+    def editable(self) -> list[Graph]:
+        return [graph for name, graph in self.graphs.items() if name not in self.sealed]
+
+    def steps_in(self, graph: Graph) -> list[Step]:
+        return [step for step in self.steps if step.graph == graph.name]
+
+    def fed(self, graph: Graph) -> frozenset[Tensor]:
+        """The tensors of a graph that some step feeds."""
+        return frozenset(fed for step in self.steps_in(graph) for fed in step.inputs.values())

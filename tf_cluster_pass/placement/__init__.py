@@ -1,0 +1,1 @@
+"""Devices, the memory model and the search for a split."""

@@ -1,0 +1,1 @@
+"""Log lines, tables and pictures, all drawn from the Report."""

@@ -1,0 +1,1 @@
+"""Everything that runs a model: the Grappler hook, the loader, workers, verify."""

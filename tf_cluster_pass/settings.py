@@ -1,0 +1,80 @@
+"""Every option, parsed and checked. protos/config.proto says what each one means."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Share:
+    """An amount of memory given as a part of a whole, such as 80%."""
+
+    fraction: float
+
+
+@dataclass(frozen=True)
+class DeviceSetting:
+    name: str  # canonical: "CPU:0", or "/job:worker/task:1/device:CPU:0"
+    memory: int | Share | None = None  # None: all of its real memory
+    speed: float | None = None
+    allow_ops: frozenset[str] = frozenset()
+    deny_ops: frozenset[str] = frozenset()
+    source: str = "devices="  # where the user said it, for messages
+
+
+@dataclass(frozen=True)
+class Pin:
+    pattern: str
+    device: str
+
+
+@dataclass(frozen=True)
+class Settings:
+    feeds: tuple[str, ...] = ()
+    fetches: tuple[str, ...] = ()
+    input_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    batch_size: int | None = None
+
+    disabled_ops: frozenset[str] = frozenset()
+    allowed_ops: frozenset[str] = frozenset()
+    allowed_dtypes: frozenset[str] = frozenset()
+    min_cluster_size: int = 2
+    deassign_clusters: bool = True
+    static_inputs: Literal["shapes", "const"] = "shapes"
+    deadness_check: bool = True
+
+    devices: tuple[DeviceSetting, ...] = ()
+    strategy: Literal["pack", "balance"] = "pack"
+    memory_check: bool = True
+    pins: tuple[Pin, ...] = ()
+    clear_devices: bool = False
+    link_bandwidth: int | None = None
+    concurrency: int = 1
+    headroom: int | Share | None = None
+    search_seconds: float = 10.0
+
+    cluster: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # addresses by job
+    worker_timeout_seconds: float = 20.0
+    oom_retries: int = 3
+
+    backend: str = "none"
+    relaxed_ops: frozenset[str] = frozenset()
+    reduced_precision: bool = False
+    max_compiles: int = 8
+    tuning_seconds: float = 120.0
+    cache_dir: Path | None = None
+    inputs: Mapping[str, Any] = field(default_factory=dict)  # example arrays by input name
+
+    strict: bool = False
+    data_functions: bool = False
+
+    disable: bool = False
+    log_placement: bool = False
+    vlog_level: int = 0
+    dump_graphs: bool = False
+    dump_clusters: bool = False
+    dump_dir: Path = Path()
+    details: bool = False
