@@ -1,0 +1,1 @@
+"""The memory model: a Program and its shapes become a Trace, which is costed for a placement."""
