@@ -1,0 +1,39 @@
+"""A finished placement, as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tf_cluster_pass.arrays import IntArray
+from tf_cluster_pass.errors import DoesNotFitError
+from tf_cluster_pass.graph.view import Graph
+from tf_cluster_pass.protos.report_pb2 import Report
+
+
+@dataclass(frozen=True, eq=False)
+class GraphPlacement:
+    devices: list[str]  # by node, as reports name them; empty where TensorFlow chooses
+    requests: list[str]  # by node, what to write into it; empty leaves the node as it is
+    edge_bytes: IntArray
+    weight_bytes: IntArray  # by node; each weight of the model counts at one node only
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    graphs: Mapping[str, GraphPlacement]  # one for each graph of the program
+    # What to write into each variable of a TF2 object graph, by its node id there.
+    variables: Mapping[int, str]
+    # Holds only devices, inputs, warnings, transfer_bytes and largest_batch_size.
+    report: Report
+    # Set when the model does not fit. The rest then describes the nearest miss.
+    failure: DoesNotFitError | None = None
+
+    def devices_of(self, graph: Graph) -> list[str]:
+        return self.graphs[graph.name].devices
+
+    def edge_bytes(self, graph: Graph) -> IntArray:
+        return self.graphs[graph.name].edge_bytes
+
+    def weight_bytes(self, graph: Graph) -> IntArray:
+        return self.graphs[graph.name].weight_bytes
