@@ -1,0 +1,145 @@
+"""Parsers for plain option values.
+
+Each takes what a flag, a variable, a keyword or a config field gives, so all four behave alike.
+Each raises BadInputError("expected ..., got ..."), to which the caller adds the option's name.
+"""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tf_cluster_pass import units
+from tf_cluster_pass.errors import BadInputError, did_you_mean
+from tf_cluster_pass.formats.disk import as_path
+from tf_cluster_pass.settings import Share
+
+Parser = Callable[[Any], Any]
+
+OFF_WORDS = ("0", "false", "off", "no", "")
+_ON_WORDS = ("1", "true", "on", "yes")
+_MAX_SHOWN = 200
+
+
+def unexpected(expected: str, value: object, more: str = "") -> BadInputError:
+    shown = f'"{value[:_MAX_SHOWN]}"' if isinstance(value, str) else f"{value!r:.{_MAX_SHOWN}}"
+    return BadInputError(f"expected {expected}, got {shown}.{more}")
+
+
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Puts "SUBJECT: " before the errors of the block."""
+    try:
+        yield
+    except BadInputError as error:
+        raise BadInputError(f"{subject}: {error.problem}", hint=error.hint) from None
+
+
+def switch(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in (*_ON_WORDS, *OFF_WORDS):
+        raise unexpected("true or false", value)
+    return word in _ON_WORDS
+
+
+def whole_number(least: int, most: int = 2**31 - 1) -> Callable[[object], int]:
+    def parse(value: object) -> int:
+        number = None
+        if isinstance(value, str) and re.fullmatch(r"[+-]?[0-9]{1,30}", value.strip()):
+            number = int(value.strip())
+        elif isinstance(value, numbers.Integral) and not isinstance(value, bool):
+            number = int(value)
+        if number is None or not least <= number <= most:
+            raise unexpected(f"a whole number from {least} to {most:,}", value)
+        return number
+
+    return parse
+
+
+def _real_number(value: Any) -> float:
+    try:
+        return math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+
+
+def positive_number(value: object) -> float:
+    if not 0 < _real_number(value) < math.inf:
+        raise unexpected("a number above 0", value)
+    return _real_number(value)
+
+
+def seconds(value: object) -> float:
+    if not 0 <= _real_number(value) < math.inf:
+        raise unexpected("a number of seconds, 0 or more", value)
+    return _real_number(value)
+
+
+def choice(*words: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        word = str(value).strip().lower()
+        if word not in words:
+            listed = ", ".join(f'"{word}"' for word in words[:-1])
+            raise unexpected(f'{listed} or "{words[-1]}"', value, did_you_mean(word, words))
+        return word
+
+    return parse
+
+
+def items(value: object, expected: str) -> list[Any]:
+    """The members of a list, or else the one value. A set is sorted, to be repeatable."""
+    if isinstance(value, Mapping):
+        raise unexpected(expected, value)
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
+    is_list = isinstance(value, Iterable) and not isinstance(value, str | bytes)
+    # A tensor can be iterated too, but stands for its name.
+    is_list = is_list and "name" not in dir(value)
+    return list(value) if is_list and isinstance(value, Iterable) else [value]
+
+
+def names(value: object) -> tuple[str, ...]:
+    """From "a,b", ["a", "b"] or things with a name, such as tensors. Repeats are dropped."""
+    found: list[str] = []
+    for item in items(value, "a list of names"):
+        text = item if isinstance(item, str) else getattr(item, "name", None)
+        if not isinstance(text, str):
+            raise unexpected("a name", item)
+        found += filter(None, (name.strip() for name in text.split(",")))
+    return tuple(dict.fromkeys(found))
+
+
+def pairs(value: object, example: str) -> list[tuple[str, Any]]:
+    """From a dict, from "key=value" strings, or from a list of pairs."""
+    entries = list(value.items()) if isinstance(value, Mapping) else items(value, example)
+    found = []
+    for entry in entries:
+        pair = entry.rsplit("=", 1) if isinstance(entry, str) else entry
+        is_pair = isinstance(pair, list | tuple) and len(pair) == 2 and isinstance(pair[0], str)
+        if not (is_pair and pair[0].strip()):
+            raise unexpected(example, entry)
+        found.append((pair[0].strip(), pair[1]))
+    return found
+
+
+def size_or_share(value: object) -> int | Share:
+    return units.parse_size_or_share(str(value))
+
+
+def bandwidth(value: object) -> int:
+    size = units.parse_size(re.sub(r"(?i)/s\s*$", "", str(value)))
+    if size == 0:
+        raise unexpected("more than 0 bytes a second", value)
+    return size
+
+
+def path(value: object) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise unexpected("a path", value)
+    return as_path(value, "a file or folder")

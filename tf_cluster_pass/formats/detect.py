@@ -1,0 +1,128 @@
+"""Tells a GraphDef, a MetaGraphDef and a SavedModel apart by content, in binary or in text.
+
+Binary protobuf does not name its type, and often parses as the wrong one. So each type is tried,
+and believed only if it yields a node with a plausible op type. Text is known by its first field.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+
+from google.protobuf.message import DecodeError, Message
+
+from tf_cluster_pass import limits
+from tf_cluster_pass.errors import BadInputError, did_you_mean
+from tf_cluster_pass.formats import foreign
+from tf_cluster_pass.formats.disk import check_size
+from tf_cluster_pass.formats.text import decode_file, decode_text, parse_text
+from tf_cluster_pass.tf_internals import GraphDef, MetaGraphDef, SavedModel
+
+_OP_TYPE = re.compile(r"[A-Za-z_][^\x00-\x1f]*")
+_FIRST_FIELD = re.compile(r"(?:\s|#[^\r\n]*[\r\n])*([A-Za-z_]\w*)\s*[:{<]")
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x19]")
+_SNIFFED_BYTES = 4096
+_EXPORT_AGAIN = "export or copy the model again."
+
+
+class Kind(Enum):
+    GRAPH_DEF = "GraphDef"
+    META_GRAPH = "MetaGraphDef"
+    SAVED_MODEL = "SavedModel"
+
+
+_TYPES = {Kind.GRAPH_DEF: GraphDef, Kind.META_GRAPH: MetaGraphDef, Kind.SAVED_MODEL: SavedModel}
+_KIND_OF_FIELD = {
+    field.name: kind for kind, message in _TYPES.items() for field in message.DESCRIPTOR.fields
+}
+
+
+@dataclass(frozen=True)
+class Parsed:
+    """A file's content. Every kind is held inside a SavedModel, so that none has to be copied."""
+
+    kind: Kind
+    is_text: bool
+    container: SavedModel
+
+
+def content_of(container: SavedModel, kind: Kind) -> Message:
+    """The part of `container` that a file of this kind holds."""
+    content = container if kind is Kind.SAVED_MODEL else container.meta_graphs[0]
+    message: Message = content.graph_def if kind is Kind.GRAPH_DEF else content
+    return message
+
+
+def parse_model(data: bytes, path: Path) -> Parsed:
+    """Reads the bytes of a model file. `path` is for messages."""
+    for kind in Kind:
+        container = _empty_container(kind)
+        try:
+            content_of(container, kind).MergeFromString(data)
+        except (DecodeError, UnicodeDecodeError):
+            continue
+        if _has_nodes(container):
+            return Parsed(kind, False, container)
+    if error := foreign.recognise(data, path):
+        raise error
+    if _looks_like_text(data):
+        check_size(path, "a model in text form", len(data), limits.MAX_TEXT_MODEL_BYTES)
+        return _parse_text_model(decode_file(data, path), path)
+    raise _unreadable_binary(data, path)
+
+
+def _empty_container(kind: Kind) -> SavedModel:
+    container = SavedModel()
+    if kind is not Kind.SAVED_MODEL:
+        container.meta_graphs.add()
+    return container
+
+
+def _has_nodes(container: SavedModel) -> bool:
+    return any(
+        isinstance(node.op, str) and _OP_TYPE.fullmatch(node.op)
+        for meta_graph in container.meta_graphs
+        for node in meta_graph.graph_def.node
+    )
+
+
+def _looks_like_text(data: bytes) -> bool:
+    try:
+        head = decode_text(data[:_SNIFFED_BYTES])
+    except UnicodeDecodeError:
+        head = data[:_SNIFFED_BYTES].decode("latin-1")
+    return _CONTROL_CHARACTER.search(head) is None
+
+
+def _parse_text_model(text: str, path: Path) -> Parsed:
+    first = _FIRST_FIELD.match(text)
+    if first is None:
+        raise foreign.refusal(path, "text, but not a graph", "check that it is the right file.")
+    kind = _KIND_OF_FIELD.get(first[1])
+    if kind is None:
+        line = text.count("\n", 0, first.start(1)) + 1
+        raise BadInputError(
+            f'Cannot read "{path}", line {line}: no model has a field "{first[1][:80]}".'
+            f"{did_you_mean(first[1][:80], _KIND_OF_FIELD)} Expected {foreign.EXPECTED}.",
+            hint="correct that line, or check that it is the right file.",
+        )
+    container = _empty_container(kind)
+    parse_text(text, content_of(container, kind), path)
+    if not any(meta_graph.graph_def.node for meta_graph in container.meta_graphs):
+        raise foreign.refusal(path, f"a {kind.value} without nodes", _EXPORT_AGAIN)
+    return Parsed(kind, True, container)
+
+
+def _unreadable_binary(data: bytes, path: Path) -> BadInputError:
+    try:
+        graph_def = GraphDef.FromString(data)
+    except DecodeError:
+        graph_def = GraphDef()
+    if graph_def.HasField("versions") and not graph_def.node:
+        return foreign.refusal(path, "a GraphDef without nodes", _EXPORT_AGAIN)
+    if data.startswith((b"\n", b"\x08\x01", b"\x12")):
+        what = "cut short, damaged, or nested deeper than protobuf's 100 levels"
+        return foreign.refusal(path, f"{what} ({len(data):,} bytes)", _EXPORT_AGAIN)
+    return foreign.refusal(path, "in no known format", "check that it is the right file.")

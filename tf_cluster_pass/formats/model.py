@@ -1,0 +1,80 @@
+"""A model in memory: its protos, and where the rest of it lies. Variables are never read."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from tf_cluster_pass import limits, progress
+from tf_cluster_pass.errors import BadInputError
+from tf_cluster_pass.formats.detect import Kind, parse_model
+from tf_cluster_pass.formats.disk import AnyPath, as_path, explained, read_file
+from tf_cluster_pass.formats.keras_export import export_keras, keras_suffix
+from tf_cluster_pass.formats.locate import BINARY_PROTO, find_model
+from tf_cluster_pass.tf_internals import GraphDef, MetaGraphDef, SavedModel
+
+__all__ = ["Kind", "Model", "model_of", "open_model"]
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    kind: Kind  # a Keras model is a SavedModel by now
+    container: SavedModel  # holds the protos of every kind
+    path: Path | None = None  # as the user gave it
+    proto_file: Path | None = None  # the file that was parsed
+    is_text: bool = False
+
+    @property
+    def meta_graphs(self) -> list[MetaGraphDef]:
+        """Edits to these are what `write_model` writes. A bare graph is wrapped in one."""
+        return list(self.container.meta_graphs)
+
+    @property
+    def saved_model_dir(self) -> Path | None:
+        """The folder with the variables and assets, and the proto as it was read."""
+        return self.proto_file.parent if self.proto_file and self.kind is Kind.SAVED_MODEL else None
+
+
+@contextmanager
+def open_model(path: AnyPath) -> Iterator[Model]:
+    """Reads any kind of model. A Keras model's exported files last until the block ends."""
+    path = as_path(path, "a model")
+    file = find_model(path)
+    suffix = keras_suffix(file)
+    if suffix is None:
+        yield _read(path, file)
+        return
+    with scratch_folder() as scratch:
+        yield _read(path, export_keras(file, suffix, scratch) / BINARY_PROTO)
+
+
+def model_of(graph: GraphDef | MetaGraphDef) -> Model:
+    """A Model that holds a copy of the proto."""
+    container = SavedModel()
+    if isinstance(graph, GraphDef):
+        container.meta_graphs.add().graph_def.CopyFrom(graph)
+        return Model(Kind.GRAPH_DEF, container)
+    if isinstance(graph, MetaGraphDef):
+        container.meta_graphs.add().CopyFrom(graph)
+        return Model(Kind.META_GRAPH, container)
+    raise BadInputError(
+        f"Expected a GraphDef or a MetaGraphDef, got a value of type {type(graph).__name__}.",
+        hint="pass graph.as_graph_def(), or give a model's path to tcp.plan or tcp.rewrite.",
+    )
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with explained("write to the temporary folder", Path(tempfile.gettempdir())):
+        folder = tempfile.TemporaryDirectory(prefix="tf-cluster-pass-", ignore_cleanup_errors=True)
+    with folder as name:
+        yield Path(name)
+
+
+def _read(path: Path, file: Path) -> Model:
+    with progress.stage("Reading the model"):
+        parsed = parse_model(read_file(file, "a model", limits.MAX_PROTO_BYTES), file)
+    return Model(parsed.kind, parsed.container, path, file, parsed.is_text)

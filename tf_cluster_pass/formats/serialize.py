@@ -1,0 +1,77 @@
+"""Turns a model's proto into bytes, with one copy of it in memory instead of four.
+
+Protobuf builds its output in a buffer that it doubles and never frees, then copies that. So the few
+messages that enclose the nodes are taken apart here, and each node is serialized by itself. Joined,
+the pieces equal `SerializeToString(deterministic=True)`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from google.protobuf import text_format
+from google.protobuf.message import DecodeError, EncodeError, Message
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from tf_cluster_pass import limits
+from tf_cluster_pass.errors import UnsupportedGraphError
+from tf_cluster_pass.units import format_size
+
+# The field of each enclosing message under which its nodes lie.
+_NODE_FIELDS = {
+    "SavedModel": ("meta_graphs",),
+    "MetaGraphDef": ("graph_def",),
+    "GraphDef": ("node", "library"),
+    "FunctionDefLibrary": ("function",),
+}
+_LENGTH_DELIMITED = 2
+
+
+def serialize(message: Message, *, as_text: bool = False) -> list[bytes]:
+    """The file's content in pieces. Refuses a result that protobuf could not read back."""
+    try:
+        pieces = list(_pieces(message))
+    except (EncodeError, DecodeError, ValueError):
+        raise _too_large("more than that in one node, or values nested too deeply") from None
+    size = sum(map(len, pieces))
+    if size > limits.MAX_PROTO_BYTES:
+        raise _too_large(format_size(size))
+    return [text_format.MessageToString(message).encode()] if as_text else pieces
+
+
+def _pieces(message: Message) -> Iterator[bytes]:
+    node_fields = _NODE_FIELDS.get(message.DESCRIPTOR.name)
+    if node_fields is None or len(UnknownFieldSet(message)):
+        yield message.SerializeToString(deterministic=True)
+        return
+    for field, value in message.ListFields():
+        if field.name not in node_fields:
+            yield type(message)(**{field.name: value}).SerializeToString(deterministic=True)
+            continue
+        tag = _varint(field.number << 3 | _LENGTH_DELIMITED)
+        encloses_nodes = field.message_type is not None and field.message_type.name in _NODE_FIELDS
+        for item in [value] if isinstance(value, Message) else value:
+            if encloses_nodes:
+                inner = list(_pieces(item))
+                yield tag + _varint(sum(map(len, inner)))
+                yield from inner
+            else:
+                data = item.SerializeToString(deterministic=True)
+                yield tag + _varint(len(data))
+                yield data
+
+
+def _varint(number: int) -> bytes:
+    digits = []
+    while number > 0x7F:
+        digits.append(number & 0x7F | 0x80)
+        number >>= 7
+    return bytes((*digits, number))
+
+
+def _too_large(found: str) -> UnsupportedGraphError:
+    return UnsupportedGraphError(
+        "The rewritten graph is too large for protobuf, so nothing was written: expected at most "
+        f"{format_size(limits.MAX_PROTO_BYTES)}, found {found}.",
+        hint="keep the weights in a SavedModel's variables, not in constants.",
+    )

@@ -1,0 +1,116 @@
+"""Protos as text or JSON, with errors that give the line and the nearest valid name."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import json_format, text_format
+from google.protobuf.descriptor import Descriptor
+from google.protobuf.message import Message
+
+from tf_cluster_pass.errors import BadInputError, did_you_mean
+
+_UNKNOWN_FIELD = re.compile(r'Message type "([\w.]+)" has no field named "(.*?)"', re.DOTALL)
+_UNKNOWN_VALUE = re.compile(r'Enum type "([\w.]+)" has no value named (\w+)')
+_BAD_JSON_FIELD = re.compile(r"Failed to parse (\w+) field: ")
+_POSITION = re.compile(r"^\d+:\d+ : ('.*': )?", re.DOTALL)
+_MAX_REASON_LENGTH = 200
+
+
+def decode_text(data: bytes) -> str:
+    """UTF-8, or UTF-16 after a byte-order mark. Raises UnicodeDecodeError."""
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if is_utf16 else "utf-8-sig")
+
+
+def decode_file(data: bytes, path: Path) -> str:
+    try:
+        return decode_text(data)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise _error(path, line, "this is not UTF-8 text.", "save the file as UTF-8.") from None
+
+
+def parse_text(text: str, message: Message, path: Path) -> None:
+    """Fills `message` from protobuf's text format."""
+    line = 0
+
+    def lines() -> Iterator[str]:
+        nonlocal line
+        for match in re.finditer(r"([^\r\n]*)(?:\r\n?|\n|\Z)", text):
+            line += bool(match[0])
+            yield match[1]
+
+    try:
+        text_format.ParseLines(lines(), message)
+    except RecursionError:
+        raise _too_deep(path, line) from None
+    except (text_format.ParseError, ValueError, TypeError, OverflowError) as error:
+        # The parser reads one token ahead, and some of its errors have no position.
+        line = getattr(error, "GetLine", lambda: None)() or line
+        hint = "correct that line, or copy the file again if it was cut short."
+        raise _error(path, line, _reason(str(error), message.DESCRIPTOR), hint) from None
+
+
+def parse_json(text: str, message: Message, path: Path) -> None:
+    """Fills `message` from JSON. A number may stand where a string such as a size is expected."""
+
+    def as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in fields:
+                raise _error(path, _line_of_key(text, key), f'"{key}" is given twice.')
+            fields[key] = value
+        return fields
+
+    try:
+        # Protobuf reads a quoted number as a number, but not the other way round.
+        fields = json.loads(text, object_pairs_hook=as_object, parse_int=str, parse_float=str)
+        if not isinstance(fields, dict):
+            raise _error(path, 1, "expected a JSON object, in { and }.")
+        json_format.ParseDict(fields, message)
+    except RecursionError:
+        raise _too_deep(path, None) from None
+    except json.JSONDecodeError as error:
+        raise _error(path, error.lineno, f"this is not valid JSON: {error.msg}.") from None
+    except (json_format.ParseError, ValueError, TypeError) as error:
+        unknown = _UNKNOWN_FIELD.search(str(error))
+        keys = [unknown[2]] if unknown else _BAD_JSON_FIELD.findall(str(error))
+        line = _line_of_key(text, keys[-1]) if keys else None
+        raise _error(path, line, _reason(str(error), message.DESCRIPTOR)) from None
+
+
+def _line_of_key(text: str, key: str) -> int | None:
+    match = re.search(rf'"{re.escape(key)}"\s*:', text)
+    return text.count("\n", 0, match.start()) + 1 if match else None
+
+
+def _reason(complaint: str, root: Descriptor) -> str:
+    """Protobuf's complaint, without its echo of a line that may hold megabytes of weights."""
+    pool = root.file.pool
+    if match := _UNKNOWN_FIELD.search(complaint):
+        kind, name = pool.FindMessageTypeByName(match[1]), match[2][:_MAX_REASON_LENGTH]
+        nearest = did_you_mean(name, kind.fields_by_name)
+        known = nearest or f" Its fields are: {', '.join(f.name for f in kind.fields)}."
+        return f'{kind.name} has no field "{name}".{known}'
+    if match := _UNKNOWN_VALUE.search(complaint):
+        enum, name = pool.FindEnumTypeByName(match[1]), match[2][:_MAX_REASON_LENGTH]
+        return f'"{name}" is not a {enum.name}.{did_you_mean(name, enum.values_by_name.keys())}'
+    reason = _POSITION.sub("", complaint)[:_MAX_REASON_LENGTH].rstrip(". ")
+    if reason.startswith("Expected string but found"):
+        return f"{reason}. Text goes in quotes."
+    return f"{reason}."
+
+
+def _too_deep(path: Path, line: int | None) -> BadInputError:
+    return _error(path, line, "values are nested too deeply. Protobuf reads 100 levels.")
+
+
+def _error(path: Path, line: int | None, reason: str, hint: str = "") -> BadInputError:
+    place = f'"{path}", line {line}' if line else f'"{path}"'
+    return BadInputError(f"Cannot read {place}: {reason}", hint=hint or "correct the file there.")

@@ -1,0 +1,151 @@
+"""Writes a Model in the form it was read in: the edited proto, and a copy of every other file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from absl import logging
+
+from tf_cluster_pass import progress
+from tf_cluster_pass.errors import BadInputError
+from tf_cluster_pass.formats import locate
+from tf_cluster_pass.formats.atomic import publishing, write_pieces
+from tf_cluster_pass.formats.detect import Kind, content_of
+from tf_cluster_pass.formats.disk import AnyPath, as_path, explained
+from tf_cluster_pass.formats.fingerprint import write_fingerprint
+from tf_cluster_pass.formats.model import Model, scratch_folder
+from tf_cluster_pass.formats.serialize import serialize
+from tf_cluster_pass.tf_internals import SavedModel
+
+_COPY_BLOCK_BYTES = 2**20
+_MISLEADING_SUFFIX = {True: ".pb", False: ".pbtxt"}  # by whether the model is text
+
+
+def check_output(model_path: AnyPath | None, out: AnyPath, force: bool = False) -> None:
+    """Refuses an OUT that would harm the model, or other files. Quick, so call it before work."""
+    out = as_path(out, "the output")
+    if model_path is not None:
+        check_apart(model_path, out)
+    with explained("write", out):
+        if not out.exists():
+            return
+        is_model = out.is_file() or (out.is_dir() and locate.proto_in(out))
+        if not (is_model or (out.is_dir() and not any(out.iterdir()))):
+            raise BadInputError(
+                f'The output "{out}" already exists and is not a model, so even --force '
+                "(force=True) does not replace it.",
+                hint="choose a path that does not exist yet.",
+            )
+    if not force:
+        raise _exists(out)
+
+
+def check_apart(model_path: AnyPath, out: AnyPath) -> None:
+    """Refuses to write anything, be it a model or a report, over the model or into it."""
+    model, out = as_path(model_path, "a model"), as_path(out, "the output")
+    with explained("read the model", model):
+        if model.name in locate.PROTO_NAMES and (model.parent / "variables").is_dir():
+            model = model.parent
+    real_model, real_out = (Path(os.path.realpath(path)) for path in (model, out))
+    if real_out == real_model or _is_same(out, model):
+        relation = "is the same as"
+    elif any(_is_same(parent, model) for parent in real_out.parents):
+        relation = "is inside"
+    elif any(_is_same(parent, out) for parent in real_model.parents):
+        relation = "contains"
+    else:
+        return
+    raise BadInputError(
+        f'The output "{out}" {relation} the input "{model}", which is never changed.',
+        hint="choose a path outside the model.",
+    )
+
+
+def _is_same(first: Path, second: Path) -> bool:
+    """By identity, since a file system may ignore letter case or mount one folder twice."""
+    try:
+        return first.samefile(second)
+    except OSError:
+        return False
+
+
+def _exists(out: Path) -> BadInputError:
+    return BadInputError(
+        f'The output "{out}" already exists.',
+        hint="choose another path, or replace it with --force (force=True in Python).",
+    )
+
+
+def write_model(model: Model, out: AnyPath, force: bool = False) -> None:
+    """Writes a folder for a SavedModel, and otherwise one file. Text stays text."""
+    out = as_path(out, "the output")
+    check_output(model.path, out, force)
+    with progress.stage("Writing the model"):
+        pieces = serialize(content_of(model.container, model.kind), as_text=model.is_text)
+        entries = _companions(model)
+        for source in filter(Path.is_symlink, entries.values()):
+            check_apart(source, out)
+        with explained("write", out):
+            try:
+                with publishing(out, replace=force) as draft:
+                    if model.kind is Kind.SAVED_MODEL:
+                        _write_folder(model, pieces, entries, draft)
+                    else:
+                        write_pieces(draft, pieces)
+            except FileExistsError:
+                raise _exists(out) from None  # another run was quicker
+    if model.kind is not Kind.SAVED_MODEL and out.suffix == _MISLEADING_SUFFIX[model.is_text]:
+        form = "text" if model.is_text else "binary"
+        logging.warning('"%s" is %s, as the input is, although its name says otherwise.', out, form)
+
+
+def _companions(model: Model) -> dict[Path, Path]:
+    """The source of each other file and folder, by its place in the output."""
+    if model.proto_file is None or model.saved_model_dir is None:
+        return {}
+    return {entry: model.saved_model_dir / entry for entry in locate.companions(model.proto_file)}
+
+
+def _write_folder(
+    model: Model, pieces: list[bytes], entries: dict[Path, Path], draft: Path
+) -> None:
+    draft.mkdir()
+    write_pieces(draft / (locate.TEXT_PROTO if model.is_text else locate.BINARY_PROTO), pieces)
+    pieces.clear()  # TensorFlow reads the proto again for the fingerprint
+    for entry, source in entries.items():
+        if source.is_dir():
+            (draft / entry).mkdir()
+        else:
+            write_pieces(draft / entry, _blocks(source))
+    had_one = model.saved_model_dir and (model.saved_model_dir / locate.FINGERPRINT).exists()
+    if had_one and not model.is_text:
+        write_fingerprint(draft)
+
+
+def _blocks(source: Path) -> Iterator[bytes]:
+    with explained("read", source), source.open("rb") as file:
+        while block := file.read(_COPY_BLOCK_BYTES):
+            yield block
+
+
+@contextmanager
+def staged(model: Model) -> Iterator[Path]:
+    """A temporary SavedModel folder with the protos as they are now, and links to the rest.
+
+    Load it, never write to it. The links go with the block, so a loaded model that reads an asset
+    at each call needs the block to last as long as it does.
+    """
+    container = model.container
+    if model.kind is not Kind.SAVED_MODEL:
+        container = SavedModel(saved_model_schema_version=1, meta_graphs=model.meta_graphs)
+    with scratch_folder() as folder:
+        with explained("write", folder):
+            write_pieces(folder / locate.BINARY_PROTO, serialize(container))
+            source = model.saved_model_dir
+            for name in os.listdir(source) if source else []:
+                if source and name not in (*locate.PROTO_NAMES, locate.FINGERPRINT):
+                    (folder / name).symlink_to(source.absolute() / name)
+        yield folder
