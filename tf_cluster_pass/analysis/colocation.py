@@ -20,10 +20,16 @@ CLASS_PREFIX = "loc:@"
 
 
 def pointer_edges(graph: Graph) -> BoolArray:
-    """The edges whose tensor cannot be sent to another device."""
+    """The edges whose tensor cannot be sent to another device.
+
+    TensorFlow would send the value behind a reference, but it would read it earlier than the
+    consumer does, perhaps before an assignment. Only a saver, which reads them all, is exempt.
+    """
     dtype = graph.edge_dtype
+    is_saved = graph.is_op(ops.SAVES)[graph.target]
     is_handle = graph.where(_takes_handle)[graph.target] & (graph.target_slot == 0)
-    return np.asarray(np.isin(dtype, (RESOURCE, VARIANT)) | (dtype > REFERENCE_OFFSET) | is_handle)
+    is_reference = (dtype > REFERENCE_OFFSET) & ~is_saved
+    return np.asarray(np.isin(dtype, (RESOURCE, VARIANT)) | is_reference | is_handle)
 
 
 def _takes_handle(kind: Kind) -> bool:

@@ -63,7 +63,7 @@ def find_frames(graph: Graph) -> Frames:
     order = topological_order(size, source, target)
     if len(order) < size:
         raise _cycle_error(graph, names, source, target, order)
-    order = _nested_order(ints(order), parents, frame_of, is_exit)
+    order = nested_order(ints(order), parents, frame_of, is_exit)
     return Frames(names, parents, frame_of, is_back, source, target, order)
 
 
@@ -135,10 +135,10 @@ def _check_frames(graph: Graph, names: list[str], parents: list[int], frame_of: 
         )
 
 
-def _nested_order(
+def nested_order(
     vertices: IntArray, parents: list[int], frame_of: IntArray, is_exit: BoolArray
 ) -> list[int]:
-    """Replaces each loop's vertex by its body."""
+    """From a topological order of the schedule: the nodes, each loop's body in its place."""
     node_count = len(frame_of)
     owner = np.concatenate([frame_of, ints(parents[1:])])
     is_late = np.concatenate([is_exit, np.zeros(len(parents) - 1, np.bool_)])

@@ -37,6 +37,7 @@ RANDOM = frozenset({
     "RandomUniformInt", "TruncatedNormal",
 })  # fmt: skip
 CHECKS = frozenset({"Assert", "CheckNumerics", "CheckNumericsV2"})
+CALLBACKS = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless"})
 
 # Stateful, or given a reference, but with no effect that a later run could see.
 OBSERVERS = VARIABLE_READS | {
@@ -47,13 +48,14 @@ OBSERVERS = VARIABLE_READS | {
 # Their state lasts for one run only.
 PER_RUN_STATE_PREFIXES = ("TensorArray", "Stack")
 
+SAVES = frozenset({"Save", "SaveSlices", "SaveV2"})
 # What initialisers, savers and restorers do.
-SETUP = frozenset({
+SETUP = SAVES | {
     "Assign", "AssignVariableOp", "InitializeTable", "InitializeTableV2",
     "InitializeTableFromTextFile", "InitializeTableFromTextFileV2", "LookupTableImport",
     "LookupTableImportV2", "MakeIterator", "MergeV2Checkpoints", "Restore", "RestoreSlice",
-    "RestoreV2", "Save", "SaveSlices", "SaveV2",
-})  # fmt: skip
+    "RestoreV2",
+}  # fmt: skip
 
 # These may wait for another op of the same run, although no edge says so.
 BLOCKING_PREFIXES = (

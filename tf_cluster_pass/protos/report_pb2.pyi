@@ -36,6 +36,16 @@ class ClusterReport(_message.Message):
     weight_bytes: int
     def __init__(self, id: _Optional[int] = ..., device: _Optional[str] = ..., backend: _Optional[str] = ..., nodes: _Optional[_Iterable[str]] = ..., predicate: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., timings: _Optional[_Iterable[_Union[Timing, _Mapping]]] = ..., fallback_reason: _Optional[str] = ...) -> None: ...
 
+class Cut(_message.Message):
+    __slots__ = ["count", "op", "reason"]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    OP_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    op: str
+    reason: EdgeReason
+    def __init__(self, op: _Optional[str] = ..., reason: _Optional[_Union[EdgeReason, str]] = ..., count: _Optional[int] = ...) -> None: ...
+
 class DeviceReport(_message.Message):
     __slots__ = ["capacity_bytes", "capacity_source", "engine_bytes", "headroom_bytes", "load_seconds", "name", "peak_bytes", "peak_node", "peak_tensors", "size_bins", "timeline", "weight_bytes"]
     CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -95,8 +105,9 @@ class EdgeReport(_message.Message):
     def __init__(self, source: _Optional[str] = ..., source_output: _Optional[int] = ..., target: _Optional[str] = ..., target_input: _Optional[int] = ..., reason: _Optional[_Union[EdgeReason, str]] = ..., source_predicate: _Optional[str] = ..., target_predicate: _Optional[str] = ..., path: _Optional[_Iterable[str]] = ..., bytes: _Optional[int] = ...) -> None: ...
 
 class GraphReport(_message.Message):
-    __slots__ = ["clusters", "edge_counts", "edges", "left_out", "links", "marked_count", "name", "node_count", "nodes", "signatures"]
+    __slots__ = ["clusters", "cuts", "edge_counts", "edges", "left_out", "links", "marked_count", "name", "node_count", "nodes", "signatures"]
     CLUSTERS_FIELD_NUMBER: _ClassVar[int]
+    CUTS_FIELD_NUMBER: _ClassVar[int]
     EDGES_FIELD_NUMBER: _ClassVar[int]
     EDGE_COUNTS_FIELD_NUMBER: _ClassVar[int]
     LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
@@ -107,6 +118,7 @@ class GraphReport(_message.Message):
     NODE_COUNT_FIELD_NUMBER: _ClassVar[int]
     SIGNATURES_FIELD_NUMBER: _ClassVar[int]
     clusters: _containers.RepeatedCompositeFieldContainer[ClusterReport]
+    cuts: _containers.RepeatedCompositeFieldContainer[Cut]
     edge_counts: _containers.RepeatedCompositeFieldContainer[EdgeCount]
     edges: _containers.RepeatedCompositeFieldContainer[EdgeReport]
     left_out: _containers.RepeatedCompositeFieldContainer[LeftOut]
@@ -116,7 +128,7 @@ class GraphReport(_message.Message):
     node_count: int
     nodes: _containers.RepeatedCompositeFieldContainer[NodeReport]
     signatures: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, name: _Optional[str] = ..., node_count: _Optional[int] = ..., clusters: _Optional[_Iterable[_Union[ClusterReport, _Mapping]]] = ..., left_out: _Optional[_Iterable[_Union[LeftOut, _Mapping]]] = ..., links: _Optional[_Iterable[_Union[Link, _Mapping]]] = ..., edge_counts: _Optional[_Iterable[_Union[EdgeCount, _Mapping]]] = ..., marked_count: _Optional[int] = ..., signatures: _Optional[_Iterable[str]] = ..., nodes: _Optional[_Iterable[_Union[NodeReport, _Mapping]]] = ..., edges: _Optional[_Iterable[_Union[EdgeReport, _Mapping]]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., node_count: _Optional[int] = ..., clusters: _Optional[_Iterable[_Union[ClusterReport, _Mapping]]] = ..., left_out: _Optional[_Iterable[_Union[LeftOut, _Mapping]]] = ..., links: _Optional[_Iterable[_Union[Link, _Mapping]]] = ..., edge_counts: _Optional[_Iterable[_Union[EdgeCount, _Mapping]]] = ..., marked_count: _Optional[int] = ..., signatures: _Optional[_Iterable[str]] = ..., nodes: _Optional[_Iterable[_Union[NodeReport, _Mapping]]] = ..., edges: _Optional[_Iterable[_Union[EdgeReport, _Mapping]]] = ..., cuts: _Optional[_Iterable[_Union[Cut, _Mapping]]] = ...) -> None: ...
 
 class InputReport(_message.Message):
     __slots__ = ["assumed", "dtype", "name", "shape"]
@@ -131,11 +143,12 @@ class InputReport(_message.Message):
     def __init__(self, name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., assumed: bool = ...) -> None: ...
 
 class LeftOut(_message.Message):
-    __slots__ = ["detail", "nodes", "op", "reason"]
+    __slots__ = ["between_count", "detail", "nodes", "op", "reason"]
     class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = []
     ATTRIBUTE: LeftOut.Reason
     BACKEND: LeftOut.Reason
+    BETWEEN_COUNT_FIELD_NUMBER: _ClassVar[int]
     BOUNDARY: LeftOut.Reason
     CALLS_FUNCTION: LeftOut.Reason
     CONTROL_FLOW: LeftOut.Reason
@@ -154,11 +167,12 @@ class LeftOut(_message.Message):
     STATE: LeftOut.Reason
     UNKNOWN_OP: LeftOut.Reason
     UNUSED: LeftOut.Reason
+    between_count: int
     detail: str
     nodes: _containers.RepeatedScalarFieldContainer[str]
     op: str
     reason: LeftOut.Reason
-    def __init__(self, reason: _Optional[_Union[LeftOut.Reason, str]] = ..., op: _Optional[str] = ..., detail: _Optional[str] = ..., nodes: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, reason: _Optional[_Union[LeftOut.Reason, str]] = ..., op: _Optional[str] = ..., detail: _Optional[str] = ..., nodes: _Optional[_Iterable[str]] = ..., between_count: _Optional[int] = ...) -> None: ...
 
 class Link(_message.Message):
     __slots__ = ["bytes", "edge_counts", "source", "target"]
@@ -183,18 +197,24 @@ class MemoryPoint(_message.Message):
     def __init__(self, position: _Optional[int] = ..., bytes: _Optional[int] = ..., node: _Optional[str] = ...) -> None: ...
 
 class NodeReport(_message.Message):
-    __slots__ = ["cluster", "device", "name", "op", "predicate"]
+    __slots__ = ["calls", "cluster", "device", "device_reason", "inputs", "name", "op", "predicate"]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
     CLUSTER_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_REASON_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     OP_FIELD_NUMBER: _ClassVar[int]
     PREDICATE_FIELD_NUMBER: _ClassVar[int]
+    calls: _containers.RepeatedScalarFieldContainer[str]
     cluster: int
     device: str
+    device_reason: str
+    inputs: _containers.RepeatedScalarFieldContainer[str]
     name: str
     op: str
     predicate: str
-    def __init__(self, name: _Optional[str] = ..., op: _Optional[str] = ..., cluster: _Optional[int] = ..., device: _Optional[str] = ..., predicate: _Optional[str] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., op: _Optional[str] = ..., cluster: _Optional[int] = ..., device: _Optional[str] = ..., predicate: _Optional[str] = ..., inputs: _Optional[_Iterable[str]] = ..., calls: _Optional[_Iterable[str]] = ..., device_reason: _Optional[str] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ["backend", "devices", "failure", "format_version", "graphs", "inputs", "largest_batch_size", "model", "strategy", "timings", "transfer_bytes", "warnings"]

@@ -1,0 +1,86 @@
+"""Inputs whose values a compiler needs, and whether it can work them out itself.
+
+A cluster is compiled for its inputs' shapes. A static input that follows from those and from
+constants may be computed inside it. Any other must arrive as an argument, so its producer and its
+consumer may not share a cluster. The rule "const" allows only a Const as the producer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from tf_cluster_pass.analysis.frames import Frames
+from tf_cluster_pass.analysis.static_input_table import STATIC_INPUTS
+from tf_cluster_pass.arrays import BoolArray, IntArray, grouped, indices, ints, mask_of
+from tf_cluster_pass.graph import ops
+from tf_cluster_pass.graph.kinds import Kind
+from tf_cluster_pass.graph.view import CONTROL, Graph, Tensor
+
+# What a node's value follows from. A node is as late as its latest input.
+CONSTANTS, SHAPES, DATA = range(3)
+
+
+@dataclass(frozen=True, eq=False)
+class StaticInputs:
+    graph: Graph
+    is_static: BoolArray  # by edge
+    origin: IntArray  # by node: CONSTANTS, SHAPES or DATA
+    shape_nodes: list[int]  # those with the origin SHAPES, producers first
+
+    def later_than(self, origin: int) -> BoolArray:
+        """The static edges whose value follows from more than `origin`."""
+        return np.asarray(self.is_static & (self.origin[self.graph.source] > origin))
+
+    def unknowable(self, group: IntArray) -> BoolArray:
+        """The static edges inside a group whose value that group cannot work out.
+
+        A shape that was read in another group arrives as plain data:
+
+            Shape -> | Pack -> Reshape
+        """
+        graph, is_data = self.graph, self.origin == DATA
+        for node in self.shape_nodes:
+            if graph.ops[node] not in ops.SHAPE_READERS:
+                is_data[node] = any(
+                    self.origin[source] == SHAPES
+                    and (is_data[source] or group[source] != group[node])
+                    for source, _ in graph.data_inputs(node)
+                )
+        inside = group[graph.source] == group[graph.target]
+        return np.asarray(self.is_static & inside & is_data[graph.source])
+
+
+def static_slots(kind: Kind) -> list[int]:
+    ranges = kind.input_ranges or {}
+    return sorted(slot for name in STATIC_INPUTS.get(kind.op, ()) for slot in ranges.get(name, ()))
+
+
+def find_static_inputs(
+    graph: Graph, frames: Frames, fed: Collection[Tensor], rule: str
+) -> StaticInputs:
+    is_static = np.zeros(len(graph.source), dtype=np.bool_)
+    slots_by_kind = [static_slots(kind) for kind in graph.kinds]
+    for node in indices(graph.where(static_slots)):
+        is_static[graph.first_edge[node] + ints(slots_by_kind[graph.kind_of[node]])] = True
+    is_fed = mask_of(len(graph), (tensor.node for tensor in fed))
+    origin = np.where(graph.is_op(ops.CONSTANTS) & ~is_fed, CONSTANTS, DATA)
+    if rule == "const" or (origin[graph.source[is_static]] == CONSTANTS).all():
+        return StaticInputs(graph, is_static, origin, [])
+
+    is_data_edge = graph.source_slot != CONTROL
+    producers = grouped(graph.target[is_data_edge], graph.source[is_data_edge], len(graph))
+    is_pure = (graph.where(_is_pure) & ~is_fed).tolist()
+    origins = origin.tolist()
+    for node in frames.order:
+        if is_pure[node] and producers[node]:
+            latest = max(origins[producer] for producer in producers[node])
+            origins[node] = min(latest, SHAPES) if graph.ops[node] in ops.SHAPE_READERS else latest
+    shape_nodes = [node for node in frames.order if origins[node] == SHAPES]
+    return StaticInputs(graph, is_static, ints(origins), shape_nodes)
+
+
+def _is_pure(kind: Kind) -> bool:
+    return not (kind.is_stateful or kind.op in ops.CONTROL_FLOW | ops.BOUNDARY | ops.CALLBACKS)

@@ -1,0 +1,103 @@
+"""Groups the marked nodes of one graph: TensorFlow's rules, put as labels for `contract`.
+
+Nodes merge when they have the same predicate, device, runs and back-end affinity, and no static
+input lies between them. Then a group that is always live may follow its consumers into a branch:
+
+    Const ---> Add <--- Switch:1        Const is needed only when Add runs
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tf_cluster_pass.analysis.facts import Facts
+from tf_cluster_pass.analysis.frames import topological_order
+from tf_cluster_pass.analysis.predicates import ALWAYS
+from tf_cluster_pass.analysis.static_inputs import CONSTANTS, SHAPES
+from tf_cluster_pass.arrays import BoolArray, IntArray, ints, joint_labels
+from tf_cluster_pass.clustering.contract import ALONE, Dag, contract, quotient_edges
+from tf_cluster_pass.graph import ops
+
+_SHAPE_ROUNDS = 3  # then every static input that is not a constant cuts
+
+
+@dataclass(frozen=True, eq=False)
+class Grouping:
+    """All by node, but `is_cut`, which is by edge. An unmarked node is a group of its own."""
+
+    group: IntArray
+    predicate: IntArray  # when the node's group runs
+    acceptable: IntArray  # the same, or the predicate of a branch that the group may join
+    is_cut: BoolArray  # a static input that has to arrive as an argument
+
+
+def merge(facts: Facts, is_marked: BoolArray, predicate: IntArray, label: IntArray) -> Grouping:
+    """Groups marked nodes of equal `predicate` and equal `label`."""
+    statics = facts.static_inputs
+    is_cut = statics.later_than(SHAPES)
+    for _ in range(_SHAPE_ROUNDS):
+        grouping = _merge_around(facts, is_marked, predicate, label, is_cut)
+        is_unknowable = statics.unknowable(grouping.group)
+        if not is_unknowable.any():
+            return grouping
+        is_cut = is_cut | is_unknowable
+    return _merge_around(facts, is_marked, predicate, label, statics.later_than(CONSTANTS))
+
+
+def must_stay_live(facts: Facts) -> BoolArray:
+    """Nodes that a caller would miss if they ran only when their consumers do."""
+    has_effect = facts.graph.where(lambda k: k.is_stateful and k.op not in ops.VARIABLE_READS)
+    return has_effect | facts.is_visible
+
+
+def _merge_around(
+    facts: Facts, is_marked: BoolArray, predicate: IntArray, label: IntArray, is_cut: BoolArray
+) -> Grouping:
+    graph, count = facts.graph, len(facts.graph)
+    is_cut = is_cut & is_marked[graph.source] & is_marked[graph.target]
+    source, target, vertex_count = _schedule_with_cuts(facts, is_cut)
+    group = np.arange(vertex_count, dtype=np.int64)
+    wanted = predicate
+    while True:
+        size = int(group.max(initial=-1)) + 1
+        labels = np.full(size, ALONE, dtype=np.int64)
+        labels[group[:count]] = np.where(is_marked, joint_labels(label, wanted), ALONE)
+        rank = ints(np.argsort(topological_order(size, source, target)))
+        joined = contract(Dag(source, target, rank, labels))
+        group = joined[group]
+        has_joined = (np.bincount(joined) > 1)[group[:count]]
+        is_first_round = wanted is predicate
+        predicate = np.where(has_joined, wanted, predicate)
+        if is_first_round or has_joined.any():
+            wanted = _branch_to_join(facts, is_marked, group[:count], predicate)
+        if (wanted == predicate).all() or not (is_first_round or has_joined.any()):
+            return Grouping(group[:count], predicate, wanted, is_cut)
+        source, target = quotient_edges(joined, source, target)
+
+
+def _schedule_with_cuts(facts: Facts, is_cut: BoolArray) -> tuple[IntArray, IntArray, int]:
+    """Adds a vertex beside each cut edge, so that joining its ends by any route closes a cycle."""
+    graph, frames = facts.graph, facts.frames
+    size = frames.schedule_size + int(is_cut.sum())
+    obstacles = np.arange(frames.schedule_size, size)
+    source = np.concatenate([frames.schedule_source, graph.source[is_cut], obstacles])
+    target = np.concatenate([frames.schedule_target, obstacles, graph.target[is_cut]])
+    return source, target, size
+
+
+def _branch_to_join(
+    facts: Facts, is_marked: BoolArray, group: IntArray, predicate: IntArray
+) -> IntArray:
+    """For an always-live group that only one branch needs, that branch's predicate."""
+    graph, size = facts.graph, int(group.max(initial=-1)) + 1
+    leaves = group[graph.source] != group[graph.target]
+    owner, consumer = group[graph.source[leaves]], graph.target[leaves]
+    # A Merge is live without this input, but would show that it had died.
+    needed_when = np.where(graph.is_op(ops.MERGES), ALWAYS, predicate)[consumer]
+    branch = np.full(size, ALWAYS, dtype=np.int64)
+    branch[owner] = needed_when
+    branch[owner[branch[owner] != needed_when]] = ALWAYS
+    branch[group[must_stay_live(facts) | ~is_marked]] = ALWAYS
+    return np.where(predicate == ALWAYS, branch[group], predicate)

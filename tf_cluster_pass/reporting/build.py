@@ -1,0 +1,188 @@
+"""Turns plans into the Report, from which every log line, table and picture is drawn."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tf_cluster_pass.arrays import BoolArray, IntArray, grouped, indices, intern, ints
+from tf_cluster_pass.clustering.cluster import NO_CLUSTER, Clustering
+from tf_cluster_pass.clustering.contract import quotient_edges
+from tf_cluster_pass.clustering.mark import Refusal
+from tf_cluster_pass.clustering.reasons import edge_reasons
+from tf_cluster_pass.graph import ops
+from tf_cluster_pass.graph.program import Program
+from tf_cluster_pass.graph.reach import needed, reached
+from tf_cluster_pass.graph.view import CONTROL
+from tf_cluster_pass.plan import Cluster, Plan
+from tf_cluster_pass.protos.report_pb2 import NOTANOP, GraphReport, LeftOut, Report
+from tf_cluster_pass.reporting.details import add_details
+
+FORMAT_VERSION = 1
+
+
+def build_report(plans: Sequence[Plan], label: str) -> Report:
+    """A server loads one MetaGraph at a time, so each device shows the one that needs it most."""
+    settings = plans[0].settings
+    report = Report(format_version=FORMAT_VERSION, model=label, backend=settings.backend)
+    for number, plan in enumerate(plans):
+        _add_graphs(report, plan, suffix=f"#{number + 1}" if number else "")
+        _add_placement(report, plan)
+        report.warnings.extend(plan.warnings)
+        report.timings.extend(plan.timings)
+    report.warnings[:] = list(dict.fromkeys(report.warnings))
+    return report
+
+
+def _add_placement(report: Report, plan: Plan) -> None:
+    if plan.placement is None:
+        return
+    part = plan.placement.report
+    report.strategy = plan.settings.strategy
+    report.warnings.extend(part.warnings)
+    report.transfer_bytes = max(report.transfer_bytes, part.transfer_bytes)
+    known = {entry.name for entry in report.inputs}
+    report.inputs.extend(entry for entry in part.inputs if entry.name not in known)
+    devices = {device.name: device for device in report.devices}
+    for device in part.devices:
+        if device.name not in devices:
+            report.devices.append(device)
+        elif device.peak_bytes > devices[device.name].peak_bytes:
+            devices[device.name].CopyFrom(device)
+    if part.HasField("largest_batch_size"):
+        others = [report.largest_batch_size] if report.HasField("largest_batch_size") else []
+        report.largest_batch_size = min([part.largest_batch_size, *others])
+    if plan.placement.failure and not report.failure:
+        report.failure = str(plan.placement.failure)
+
+
+def _add_graphs(report: Report, plan: Plan, suffix: str) -> None:
+    signatures = _signatures_by_graph(plan.program)
+    clusters: dict[str, list[Cluster]] = {name: [] for name in plan.clusterings}
+    for cluster in plan.clusters:
+        clusters[cluster.graph].append(cluster)
+    for name, clustering in plan.clusterings.items():
+        graph, reasons = clustering.graph, edge_reasons(clustering)
+        entry = report.graphs.add(
+            name=name + suffix,
+            node_count=graph.own_count,
+            marked_count=int(clustering.marking.is_marked.sum()),
+            signatures=signatures[name],
+        )
+        sizes = plan.placement.edge_bytes(graph) if plan.placement else np.zeros_like(reasons)
+        _add_clusters(entry, plan, clustering, clusters[name])
+        _add_left_out(entry, clustering, plan.settings.min_cluster_size)
+        _add_edge_counts(entry, clustering, reasons)
+        _add_links(entry, clustering, reasons, sizes)
+        if plan.settings.details or plan.settings.log_placement or plan.settings.vlog_level >= 5:
+            add_details(entry, plan, clustering, reasons, sizes, suffix)
+
+
+def _signatures_by_graph(program: Program) -> dict[str, list[str]]:
+    labels: dict[str, dict[str, None]] = {name: {} for name in program.graphs}
+    for step in program.steps:
+        labels[step.graph][step.name] = None
+        if program.calls[step.graph]:
+            is_needed = needed(program.graphs[step.graph], step.outputs, step.inputs.values())
+            for call in program.calls[step.graph]:
+                for body in call.bodies if is_needed[call.node] else ():
+                    labels[body][step.name] = None
+    for name, graph in program.graphs.items():  # callers first
+        for call in program.calls[name] if graph.function else ():
+            for body in call.bodies:
+                labels[body] |= labels[name]
+    return {name: list(names) for name, names in labels.items()}
+
+
+def _add_clusters(
+    entry: GraphReport, plan: Plan, clustering: Clustering, clusters: Sequence[Cluster]
+) -> None:
+    graph, placement = clustering.graph, plan.placement
+    weights = placement.weight_bytes(graph) if placement else np.zeros(len(graph), np.int64)
+    # With one device, nothing is written into the model, but that is where it all runs.
+    devices = [device.name for device in placement.report.devices] if placement else []
+    text = clustering.facts.deadness.predicates.text
+    for cluster in clusters:
+        entry.clusters.add(
+            id=cluster.id,
+            device=cluster.device or (devices[0] if len(devices) == 1 else ""),
+            backend=cluster.backend,
+            nodes=[graph.names[node] for node in cluster.nodes],
+            predicate=text(int(clustering.grouping.predicate[cluster.nodes[0]])),
+            weight_bytes=int(weights[cluster.nodes].sum()),
+            timings=cluster.timings,
+            fallback_reason=cluster.fallback_reason,
+        )
+
+
+def _add_left_out(entry: GraphReport, clustering: Clustering, min_size: int) -> None:
+    graph, marking = clustering.graph, clustering.marking
+    too_small = Refusal(
+        LeftOut.SMALL_CLUSTER,
+        f"its cluster would have fewer than {min_size} ops besides Const and Identity",
+    )
+    refusals = [*marking.refusals, too_small]  # MARKED is -1
+    nodes = np.flatnonzero(clustering.cluster_of == NO_CLUSTER)
+    kinds = [graph.kinds[kind] for kind in graph.kind_of[nodes].tolist()]
+    why = marking.refusal_of[nodes].tolist()
+    case_of, cases = intern(zip((kind.op for kind in kinds), why, strict=True))
+    is_between = _is_between_work(clustering)
+    for (op, number), members in zip(cases, grouped(case_of, nodes, len(cases)), strict=True):
+        refusal = refusals[number]
+        splits = refusal.reason not in (LeftOut.UNUSED, LeftOut.BOUNDARY, LeftOut.SMALL_CLUSTER)
+        entry.left_out.add(
+            reason=refusal.reason,
+            op=op,
+            detail=refusal.detail,
+            nodes=[graph.names[node] for node in members],
+            between_count=int(is_between[members].sum()) if splits else 0,
+        )
+
+
+def _is_between_work(clustering: Clustering) -> BoolArray:
+    graph, group = clustering.graph, clustering.grouping.group
+    size = int(group.max(initial=-1)) + 1
+    source, target = quotient_edges(group, graph.source, graph.target)
+    work = np.unique(group[clustering.marking.is_marked & ~graph.is_op(ops.CONSTANTS)]).tolist()
+    is_after = reached(grouped(source, target, size), work)
+    is_before = reached(grouped(target, source, size), work)
+    return np.asarray((is_after & is_before)[group])
+
+
+def _add_edge_counts(entry: GraphReport, clustering: Clustering, reasons: IntArray) -> None:
+    graph = clustering.graph
+    # TensorFlow ties each source to _SOURCE, each sink to _SINK, and those two together.
+    implicit = (np.diff(graph.first_edge) == 0).sum() + graph.is_sink.sum() + 1
+    entry.edge_counts.add(reason=NOTANOP, count=int(implicit))
+    for (reason,), count in _count_rows(reasons):
+        entry.edge_counts.add(reason=reason, count=count)
+
+
+def _add_links(
+    entry: GraphReport, clustering: Clustering, reasons: IntArray, sizes: IntArray
+) -> None:
+    graph, cluster_of = clustering.graph, clustering.cluster_of
+    near, far = cluster_of[graph.source], cluster_of[graph.target]
+    edges = np.flatnonzero((near != far) & (near != NO_CLUSTER) & (far != NO_CLUSTER))
+    links = {}
+    for (source, target, reason), count in _count_rows(near[edges], far[edges], reasons[edges]):
+        if (source, target) not in links:
+            ends = entry.clusters[source].id, entry.clusters[target].id
+            links[source, target] = entry.links.add(source=ends[0], target=ends[1])
+        links[source, target].edge_counts.add(reason=reason, count=count)
+    sized = edges[(sizes[edges] > 0) & (graph.source_slot[edges] != CONTROL)]
+    tensors = (near[sized], far[sized], graph.source[sized], graph.source_slot[sized], sizes[sized])
+    for (source, target, _, _, size), _ in _count_rows(*tensors):  # each tensor crosses once
+        links[source, target].bytes += size
+    op_of_kind, op_names = intern(kind.op for kind in graph.kinds)
+    target_ops = op_of_kind[graph.kind_of[graph.target[edges]]]
+    for (op, reason), count in _count_rows(target_ops, reasons[edges]):
+        entry.cuts.add(op=op_names[op], reason=reason, count=count)
+
+
+def _count_rows(*columns: IntArray) -> Iterator[tuple[list[int], int]]:
+    """The distinct rows, sorted, each with its count."""
+    rows = np.stack(columns, axis=1)[np.lexsort(columns[::-1])]
+    starts = indices(np.diff(rows, axis=0, prepend=rows[:1] - 1).any(axis=1))
+    return zip(rows[starts].tolist(), np.diff(ints([*starts, len(rows)])).tolist(), strict=True)
