@@ -1,10 +1,222 @@
-"""The search's entry point."""
+"""The search's entry point: cheap methods first, and each answer only on its own evidence.
+
+1. Sums on the memory bound settle most problems that do not fit (proofs).
+2. pack tries each device alone.
+3. An attempt on a set of devices slices a few orders of the graph optimally (slicing), and failing
+   that gives up contiguity (packing). Spill devices join the set only after an attempt without
+   them has failed. Effort here is counted, not timed.
+4. If every attempt fails, exact packing, exhaustion and a random walk take turns with doubling
+   effort, until there is a plan, a proof, or no time (last_resort).
+5. pack then tries to do with fewer or earlier devices, and single moves improve the plan (polish).
+
+Whether a plan exists is decided exactly, given time. How good it is, is not: slicing is optimal
+only for its orders, and a smaller set of devices gets only counted effort.
+"""
 
 from __future__ import annotations
 
-from tf_cluster_pass.placement.search.problem import Objective, Problem, Result
+import itertools
+import math
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from tf_cluster_pass.arrays import IntArray, indices, mask_of
+from tf_cluster_pass.placement.search import costs, last_resort, proofs
+from tf_cluster_pass.placement.search.bins import NoPacking
+from tf_cluster_pass.placement.search.orders import Order, orders
+from tf_cluster_pass.placement.search.packing import Packer
+from tf_cluster_pass.placement.search.pieces import contract
+from tf_cluster_pass.placement.search.polish import polish
+from tf_cluster_pass.placement.search.problem import Fits, Objective, Problem, Result, Undecided
+from tf_cluster_pass.placement.search.referee import OutOfTimeError, Referee, Verdict
+from tf_cluster_pass.placement.search.scope import Scope, narrow, usable
+from tf_cluster_pass.placement.search.slicing import PIPELINE_OBJECTIVES, slice_orders
+
+_PACKING_STEPS = 20_000
+_PACKING_STEPS_PER_TRIAL = 200
+_MAX_SETS_LISTED = 200
+_MAX_SETS_TRIED = 6
 
 
-def solve(problem: Problem, objective: Objective = "pack", *, time_limit: float = 30.0) -> Result:
-    """A plan, a proof that there is none, or neither once `time_limit` seconds have passed."""
-    raise NotImplementedError
+def solve(problem: Problem, objective: Objective = "pack", *, time_limit: float = 10.0) -> Result:
+    """A plan, a proof that there is none, or neither once `time_limit` seconds have passed.
+
+    The clock never changes a plan or a proof; it only decides whether the search gets that far.
+    """
+    pieces = contract(problem)
+    referee = Referee(problem, pieces, time_limit)
+    search = _Search(referee, objective)
+    shortfall = proofs.shortfall(referee, pieces.allowed)
+    try:
+        plan = None if shortfall else search.run()
+    except OutOfTimeError:
+        search.ensure_a_miss()
+        return Undecided(referee.seconds, referee.nearest_miss())
+    if plan is None:
+        search.ensure_a_miss()
+        return proofs.does_not_fit(referee, shortfall)
+    loads = costs.loads(pieces, problem.devices, plan.assignment)
+    return Fits(plan.assignment[pieces.of_task], plan.peaks, loads)
+
+
+class _Search:
+    def __init__(self, referee: Referee, objective: Objective) -> None:
+        self._referee, self._objective = referee, objective
+        self._as_pipeline = objective in PIPELINE_OBJECTIVES
+        self._allowed = usable(referee)
+        self._everything = Scope(tuple(range(len(referee.devices))), self._allowed)
+        has_memory = referee.capacity > 0
+        self._preferred = indices(has_memory & ~referee.devices.spill) or indices(has_memory)
+        self._reserves = [device for device in indices(has_memory) if device not in self._preferred]
+        self._must_spill = ~self._allowed[self._preferred].any(axis=0)
+
+    def run(self) -> Verdict | None:
+        """None only if no plan exists."""
+        if self._allowed.sum() == len(self._referee.pieces):
+            only = self._referee.judge(self._everything.first_choice())
+            return only if only.fits else None
+        if self._objective == "pack" and (plan := self._on_one_device()):
+            return plan
+        for scope in self._widening_scopes():
+            if plan := self._attempt(scope):
+                return self._improve(scope, plan)
+        plan = self._persist()
+        return plan and self._improve(self._everything, plan)
+
+    def ensure_a_miss(self) -> None:
+        if self._referee.nearest is None:
+            self._referee.judge(self._guide())
+
+    @cached_property
+    def _orders(self) -> list[Order]:
+        return orders(self._referee.pieces, as_pipeline=self._as_pipeline)
+
+    def _scope(self, devices: list[int]) -> Scope | None:
+        """None if the bound rules these devices out."""
+        scope = narrow(self._allowed, devices, self._must_spill)
+        return None if scope is None or proofs.shortfall(self._referee, scope.allowed) else scope
+
+    def _on_one_device(self) -> Verdict | None:
+        known_need = 0
+        for device in self._preferred:
+            if self._referee.capacity[device] >= known_need and (scope := self._scope([device])):
+                verdict = self._referee.judge(scope.first_choice())
+                if verdict.fits:
+                    return verdict
+                known_need = verdict.peaks[device]
+        return None
+
+    def _widening_scopes(self) -> Iterator[Scope]:
+        if self._as_pipeline:
+            yield self._everything
+            return
+        for count in range(len(self._reserves) + 1):
+            devices = self._preferred + self._reserves[:count]
+            if devices and (scope := self._scope(devices)):
+                yield scope
+
+    def _attempt(self, scope: Scope) -> Verdict | None:
+        referee = self._referee
+        spills = not set(scope.devices) <= set(self._preferred)
+        objective = "pack" if spills and not self._as_pipeline else self._objective
+        guide = slice_orders(referee, scope, self._orders, objective)
+        if isinstance(guide, Verdict):
+            return guide
+        found = Packer(referee, scope.allowed, self._orders[0].pieces, guide).search(_PACKING_STEPS)
+        if isinstance(found, Verdict):
+            return found
+        if found is NoPacking.IMPOSSIBLE:
+            return None
+        if objective == "balance" and referee.devices.pools:
+            # Each device in use draws working memory from its pool, so fewer may fit.
+            packed = slice_orders(referee, scope, self._orders, "pack")
+            if isinstance(packed, Verdict):
+                return packed
+        if np.log(scope.allowed.sum(axis=0)).sum() < math.log(referee.spare_trials + 1):
+            return _first_plan(last_resort.every_assignment(referee, scope.allowed))
+        return None
+
+    def _persist(self) -> Verdict | None:
+        referee, sequence = self._referee, self._orders[0].pieces
+        self.ensure_a_miss()
+        assert referee.nearest is not None
+        if referee.nearest.fits:
+            return referee.nearest
+        packer = Packer(referee, self._allowed, sequence, referee.nearest.assignment)
+        exhaustion = last_resort.every_assignment(referee, self._allowed)
+        walk = last_resort.random_walk(referee, self._allowed, sequence)
+        steps = _PACKING_STEPS
+        while True:
+            found = packer.search(steps)
+            if found is not NoPacking.NOT_FOUND:
+                return found if isinstance(found, Verdict) else None
+            for _ in range(steps // _PACKING_STEPS_PER_TRIAL):
+                referee.check_clock()
+                try:
+                    plan = _first_plan(iter([next(exhaustion)])) or _first_plan(iter([next(walk)]))
+                except StopIteration:
+                    return None
+                if plan:
+                    return plan
+            steps *= 2
+
+    def _improve(self, scope: Scope, plan: Verdict) -> Verdict:
+        if self._as_pipeline:
+            return plan
+        while self._objective == "pack" and (better := self._on_better_devices(plan)):
+            scope, plan = better
+        return polish(self._referee, scope.allowed, plan, balance=self._objective == "balance")
+
+    def _on_better_devices(self, plan: Verdict) -> tuple[Scope, Verdict] | None:
+        used = self._devices_of(plan)
+        if not set(used) <= set(self._preferred):
+            return None
+        for size in (len(used) - 1, len(used)):
+            scopes = (self._scope(s) for s in self._sets_of(size) if (size, s) < (len(used), used))
+            for scope in itertools.islice(filter(None, scopes), _MAX_SETS_TRIED):
+                if self._referee.spare_trials and (better := self._attempt(scope)):
+                    return scope, better
+        return None
+
+    def _devices_of(self, plan: Verdict) -> list[int]:
+        return indices(np.bincount(plan.assignment[~self._must_spill]) > 0)
+
+    def _sets_of(self, size: int) -> list[list[int]]:
+        """Sets of preferred devices with room enough: the earliest ones, and the largest."""
+        if size < 2:
+            return []
+        referee = self._referee
+        largest = sorted(self._preferred, key=lambda device: -referee.capacity[device])[:size]
+        earliest = itertools.islice(itertools.combinations(self._preferred, size), _MAX_SETS_LISTED)
+        need = referee.pieces.bound(~self._must_spill)
+        distinct: dict[tuple[tuple[int, int], ...], list[int]] = {}
+        for devices in (*earliest, sorted(largest)):
+            if referee.room(mask_of(len(referee.devices), devices)) >= need:
+                distinct.setdefault(tuple(sorted(self._kind[d] for d in devices)), list(devices))
+        sets = list(distinct.values())
+        return sets[: _MAX_SETS_TRIED - 1] + sets[_MAX_SETS_TRIED - 1 :][-1:]
+
+    @cached_property
+    def _kind(self) -> list[tuple[int, int]]:
+        """Equal for devices that hold the same pieces, as far as the bound can tell."""
+        referee = self._referee
+        pool_of = {d: p for p, pool in enumerate(referee.devices.pools) for d in pool.devices}
+        numbers: dict[tuple[bytes, int | None], int] = {}
+        return [
+            (int(capacity), numbers.setdefault((row.tobytes(), pool_of.get(device)), device))
+            for device, (capacity, row) in enumerate(
+                zip(referee.capacity, self._allowed, strict=True)
+            )
+        ]
+
+    def _guide(self) -> IntArray:
+        if self._allowed.sum() == len(self._referee.pieces):
+            return self._everything.first_choice()
+        found = slice_orders(self._referee, self._everything, self._orders[:1], "pack")
+        return found.assignment if isinstance(found, Verdict) else found
+
+
+def _first_plan(verdicts: Iterator[Verdict | None]) -> Verdict | None:
+    return next((verdict for verdict in verdicts if verdict and verdict.fits), None)

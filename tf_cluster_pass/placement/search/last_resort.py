@@ -1,0 +1,98 @@
+"""Searches on the full memory model itself, for when the bound admits what that model refuses.
+
+Nothing is assumed of the full model but that it is no less than the bound. It need not grow with
+the tasks, nor treat equal devices alike. So only trying every assignment that the bound admits
+proves that none fits, and that ends only for few pieces. For the rest there is a seeded random walk.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator
+
+import numpy as np
+
+from tf_cluster_pass.arrays import BoolArray, IntArray, indices, ints
+from tf_cluster_pass.placement.search.referee import Referee, Verdict
+
+_UPHILL_CHANCE = 0.03
+_RESTART_CHANCE = 0.02
+
+
+def every_assignment(referee: Referee, allowed: BoolArray) -> Iterator[Verdict | None]:
+    """Judges each assignment that the bound admits. Yields None for the steps between them."""
+    pieces = referee.pieces
+    assignment = ints(allowed.argmax(axis=0))
+    has_choice = allowed.sum(axis=0) > 1
+    free = sorted(indices(has_choice), key=lambda piece: -pieces.resident[piece])
+    resident = np.zeros(len(allowed), dtype=np.int64)
+    transient = resident.copy()
+    np.add.at(resident, assignment[~has_choice], pieces.resident[~has_choice])
+    np.maximum.at(transient, assignment[~has_choice], pieces.transient[~has_choice])
+
+    # Each entry has placed `depth` pieces, the last of them on `device`.
+    pending = [(0, 0, resident, transient)]
+    while pending:
+        depth, device, resident, transient = pending.pop()
+        if depth:
+            assignment[free[depth - 1]] = device
+        if referee.excess(resident + transient):
+            yield None
+        elif depth == len(free):
+            yield referee.judge(assignment)
+        else:
+            piece = free[depth]
+            for device in reversed(indices(allowed[:, piece])):
+                here = np.arange(len(allowed)) == device
+                raised = np.maximum(transient, here * pieces.transient[piece])
+                pending.append(
+                    (depth + 1, device, resident + here * pieces.resident[piece], raised)
+                )
+
+
+def random_walk(
+    referee: Referee, allowed: BoolArray, sequence: IntArray
+) -> Iterator[Verdict | None]:
+    """From the nearest miss, moves runs of pieces off full devices, for ever."""
+    generator = random.Random(0)
+    current = referee.nearest
+    while True:
+        if generator.random() < _RESTART_CHANCE:
+            current = referee.nearest
+        assert current is not None
+        is_over = (current.peaks > referee.capacity)[current.assignment[sequence]]
+        start = _any_of(generator, is_over)
+        source = current.assignment[sequence[start]]
+        target = _any_of(generator, allowed[:, sequence[start]])
+        changed = current.assignment.copy()
+        _move_run(generator, changed, allowed[target], sequence, start, target)
+        if generator.getrandbits(1):
+            back = _any_of(generator, current.assignment[sequence] == target)
+            _move_run(generator, changed, allowed[source], sequence, back, source)
+        if referee.excess(referee.bound(changed)) > current.excess:
+            yield None
+            continue
+        verdict = referee.judge(changed)
+        if verdict.excess <= current.excess or generator.random() < _UPHILL_CHANCE:
+            current = verdict
+        yield verdict
+
+
+def _any_of(generator: random.Random, mask: BoolArray) -> int:
+    """A true position, or any if there is none."""
+    choices = np.flatnonzero(mask if mask.any() else ~mask)
+    return int(choices[generator.randrange(len(choices))])
+
+
+def _move_run(
+    generator: random.Random,
+    assignment: IntArray,
+    takes: BoolArray,
+    sequence: IntArray,
+    position: int,
+    device: int,
+) -> None:
+    length = int(len(sequence) ** (generator.random() ** 2))  # mostly short
+    start = max(position - generator.randrange(length), 0)
+    run = sequence[start : start + length]
+    assignment[run[takes[run]]] = device

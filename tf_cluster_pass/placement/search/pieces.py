@@ -1,0 +1,138 @@
+"""The problem with each group of tasks made one piece, so that groups need no further thought.
+
+A tensor becomes a net: the set of pieces that write or read it, called its pins. A device pays for
+a net exactly when it holds some of the pins but not all. That needs no direction, so it stays true
+when tied weights make the graph of pieces cyclic. Nets within one piece are dropped.
+
+Below the solver, an assignment is indexed by piece and every matrix is [device, piece].
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tf_cluster_pass.arrays import BoolArray, FloatArray, IntArray, ints
+from tf_cluster_pass.placement.search.problem import Problem
+
+
+@dataclass(frozen=True)
+class Nets:
+    size: IntArray
+    transfer_time: FloatArray
+    producer: IntArray
+    pin_net: IntArray  # ascending; pins are distinct
+    pin_piece: IntArray
+
+    def __len__(self) -> int:
+        return len(self.size)
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """Pieces are numbered by when they first read from another piece, or else first run."""
+
+    of_task: IntArray
+    resident: IntArray
+    transient: IntArray
+    time: FloatArray
+    allowed: BoolArray
+    nets: Nets
+    tails: IntArray  # piece heads[i] waits for piece tails[i]; no pair repeats
+    heads: IntArray
+
+    def __len__(self) -> int:
+        return len(self.resident)
+
+    def bound(self, chosen: BoolArray) -> int:
+        """The least memory that the chosen pieces need, however they are spread."""
+        return int(self.resident[chosen].sum() + self.transient[chosen].max(initial=0))
+
+
+def sums(labels: IntArray, values: IntArray, size: int) -> IntArray:
+    """Exact totals by label; `bincount` would round them to floats."""
+    totals = np.zeros(size, dtype=np.int64)
+    np.add.at(totals, labels, values)
+    return totals
+
+
+def maxima(labels: IntArray, values: IntArray, size: int) -> IntArray:
+    largest = np.zeros(size, dtype=np.int64)
+    np.maximum.at(largest, labels, values)
+    return largest
+
+
+def float_sums(labels: IntArray, values: FloatArray | IntArray, size: int) -> FloatArray:
+    return np.asarray(np.bincount(labels, values, minlength=size), dtype=np.float64)
+
+
+def distinct_pairs(first: IntArray, second: IntArray) -> tuple[IntArray, IntArray]:
+    """The pairs in ascending order, each once."""
+    base = int(second.max(initial=0)) + 1
+    keys = np.sort(first * base + second)
+    keys = keys[np.diff(keys, prepend=-1) != 0]
+    return keys // base, keys % base
+
+
+def contract(problem: Problem) -> Pieces:
+    """Raises ValueError if the problem breaks its contract."""
+    _check(problem)
+    tasks, tensors = problem.tasks, problem.tensors
+    of_task = _number_groups(problem)
+    count = int(of_task.max(initial=-1)) + 1
+    allowed = np.ones((len(problem.devices), count), dtype=np.bool_)
+    for device, row in enumerate(allowed):
+        row[of_task[~tasks.allowed[:, device]]] = False
+    if not allowed.any(axis=0).all():
+        task = int(np.argmin(allowed.any(axis=0)[of_task]))
+        raise ValueError(f"no device allows every task in the group of task {task}")
+
+    writer, reader = tensors.producer[tensors.use_tensor], tensors.use_task
+    orders = (writer < reader) & (of_task[writer] != of_task[reader])
+    tails, heads = distinct_pairs(of_task[writer[orders]], of_task[reader[orders]])
+    return Pieces(
+        of_task=of_task,
+        resident=sums(of_task, tasks.resident, count),
+        transient=maxima(of_task, tasks.transient, count),
+        time=np.stack([float_sums(of_task, column, count) for column in tasks.time.T]),
+        allowed=allowed,
+        nets=_nets(problem, of_task),
+        tails=tails,
+        heads=heads,
+    )
+
+
+def _check(problem: Problem) -> None:
+    tasks, tensors, devices = problem.tasks, problem.tensors, problem.devices
+    if not len(devices):
+        raise ValueError("there is no device")
+    shape = (len(tasks), len(devices))
+    if tasks.time.shape != shape or tasks.allowed.shape != shape:
+        raise ValueError(f"time and allowed must have the shape {shape}")
+    amounts = (tasks.resident, tasks.transient, tasks.time, tensors.size, tensors.transfer_time)
+    if not all(np.isfinite(amount).all() and (amount >= 0).all() for amount in amounts):
+        raise ValueError("bytes and times must be finite and not negative")
+
+
+def _number_groups(problem: Problem) -> IntArray:
+    tensors, task_count = problem.tensors, len(problem.tasks)
+    labels, group = np.unique(problem.tasks.group, return_inverse=True)
+    from_outside = group[tensors.producer[tensors.use_tensor]] != group[tensors.use_task]
+    turn = np.arange(task_count) + task_count
+    turn[tensors.use_task[from_outside]] -= task_count
+    first = np.full(len(labels), 2 * task_count)
+    np.minimum.at(first, group, turn)
+    return ints(np.argsort(np.argsort(first % max(task_count, 1)))[group])
+
+
+def _nets(problem: Problem, of_task: IntArray) -> Nets:
+    tensors = problem.tensors
+    producer, reader = of_task[tensors.producer], of_task[tensors.use_task]
+    leaves = producer[tensors.use_tensor] != reader
+    kept, net_of_use = np.unique(tensors.use_tensor[leaves], return_inverse=True)
+    pin_net, pin_piece = distinct_pairs(
+        np.concatenate([np.arange(len(kept)), net_of_use]),
+        np.concatenate([producer[kept], reader[leaves]]),
+    )
+    return Nets(tensors.size[kept], tensors.transfer_time[kept], producer[kept], pin_net, pin_piece)

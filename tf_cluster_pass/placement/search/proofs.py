@@ -1,0 +1,106 @@
+"""Why a problem does not fit, from the memory bound alone, and how many devices it would take."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tf_cluster_pass.arrays import BoolArray, indices, ints
+from tf_cluster_pass.placement.search import bins, packing
+from tf_cluster_pass.placement.search.bins import Item, NoPacking
+from tf_cluster_pass.placement.search.problem import DoesNotFit, Proof
+from tf_cluster_pass.placement.search.referee import Referee
+
+_MAX_DEVICE_SETS = 64
+_STEPS_PER_DEVICE_COUNT = 10_000
+_MAX_DEVICE_COUNTS_TRIED = 32
+_MAX_DEVICES_PACKED = 256
+
+
+@dataclass(frozen=True)
+class Shortfall:
+    proof: Proof
+    required: int
+    available: int
+    pieces: BoolArray
+    devices: BoolArray
+
+
+def shortfall(referee: Referee, allowed: BoolArray) -> Shortfall | None:
+    """A sum that shows that nothing within `allowed` fits, if there is a simple one."""
+    pieces = referee.pieces
+    everything = _confined_to(referee, allowed, allowed.any(axis=1))
+    if everything.required > everything.available:
+        return everything
+
+    need = pieces.resident + pieces.transient
+    best_device = np.zeros(len(pieces), dtype=np.int64)
+    for capacity, row in zip(referee.capacity, allowed, strict=True):
+        np.maximum(best_device, capacity * row, out=best_device)
+    if (need > best_device).any():
+        piece = int(np.argmax(need * (need > best_device)))
+        alone = np.arange(len(pieces)) == piece
+        required, available = int(need[piece]), int(best_device[piece])
+        return Shortfall(Proof.PIECE_TOO_LARGE, required, available, alone, allowed[:, piece])
+
+    unexamined = ~(allowed == everything.devices[:, None]).all(axis=0)
+    for _ in range(_MAX_DEVICE_SETS):
+        if not unexamined.any():
+            break
+        devices = allowed[:, np.argmax(unexamined)]
+        confined = _confined_to(referee, allowed, devices)
+        if confined.required > confined.available:
+            return confined
+        unexamined &= ~(allowed == devices[:, None]).all(axis=0)
+    return None
+
+
+def does_not_fit(referee: Referee, found: Shortfall | None) -> DoesNotFit:
+    """The answer for a shortfall, or without one, for a search that has tried everything."""
+    pieces, nearest = referee.pieces, referee.nearest_miss()
+    whole = _confined_to(referee, pieces.allowed, pieces.allowed.any(axis=1))
+    proof = found.proof if found else Proof.NO_PACKING
+    found = found or whole
+    required = found.required
+    if whole.devices.sum() == 1:
+        # There is one assignment, so the full model's figure is exact.
+        proof, found, required = Proof.TOTAL_TOO_SMALL, whole, int(nearest.peaks.sum())
+    return DoesNotFit(
+        proof=proof,
+        required=required,
+        available=found.available,
+        tasks=ints(np.flatnonzero(found.pieces[pieces.of_task])),
+        devices=tuple(indices(found.devices)),
+        devices_needed=_devices_needed(referee),
+        nearest=nearest,
+    )
+
+
+def _confined_to(referee: Referee, allowed: BoolArray, devices: BoolArray) -> Shortfall:
+    confined = ~allowed[~devices].any(axis=0)
+    required, available = referee.pieces.bound(confined), referee.room(devices)
+    return Shortfall(Proof.TOTAL_TOO_SMALL, required, available, confined, devices)
+
+
+def _devices_needed(referee: Referee) -> int | None:
+    """The least number of devices like the largest, open to all, that is not ruled out."""
+    pieces, size = referee.pieces, int(referee.capacity.max())
+    if not size or (pieces.resident + pieces.transient).max(initial=0) > size:
+        return None
+    every_item = packing.items_of(pieces, np.ones((1, len(pieces)), dtype=np.bool_))
+    items = [every_item[piece] for piece in packing.essential(every_item)]
+    count = max(-(-pieces.bound(np.ones(len(pieces), dtype=np.bool_)) // size), 1)
+    if pieces.allowed.all() and not referee.devices.pools:
+        count = max(count, int((referee.capacity == size).sum()) + 1)
+    for _ in range(_MAX_DEVICE_COUNTS_TRIED):
+        if count > _MAX_DEVICES_PACKED or not _is_ruled_out(items, size, count):
+            break
+        count += 1
+    return count
+
+
+def _is_ruled_out(items: list[Item], size: int, count: int) -> bool:
+    anywhere = [item._replace(bins=2**count - 1) for item in items]
+    found = bins.pack(anywhere, [size] * count, (), _STEPS_PER_DEVICE_COUNT)
+    return found is NoPacking.IMPOSSIBLE

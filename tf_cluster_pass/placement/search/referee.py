@@ -1,0 +1,120 @@
+"""The one place where an assignment becomes a plan.
+
+Every other module only proposes. The referee runs the full memory model, never twice on the same
+assignment, and remembers the nearest miss. It also keeps the two limits on effort. Trials are
+counted, so running out of them changes a result the same way on every machine. The clock can only
+end the search as undecided: it is not read once there is a plan, nor during the first few trials,
+which a large model needs however long they take.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from tf_cluster_pass.arrays import BoolArray, IntArray, ints
+from tf_cluster_pass.placement.search.pieces import Pieces, maxima, sums
+from tf_cluster_pass.placement.search.problem import Miss, Problem
+
+_UNTIMED_TRIALS = 12
+_TASKS_IN_ALL_TRIALS = 200_000
+_TASKS_PER_TRIAL_OVERHEAD = 100
+_UNLIMITED = 2**56  # more than any memory, and small enough to sum over devices
+
+
+class OutOfTimeError(Exception):
+    """Unwinds the search to the solver."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    assignment: IntArray
+    peaks: IntArray
+    excess: int
+
+    @property
+    def fits(self) -> bool:
+        return self.excess == 0
+
+
+class Referee:
+    def __init__(self, problem: Problem, pieces: Pieces, time_limit: float) -> None:
+        self.pieces = pieces
+        self.devices = problem.devices
+        self.has_full_model = problem.peaks is not None
+        self.capacity = np.clip(problem.devices.capacity, 0, _UNLIMITED)  # pools included
+        for pool in self.devices.pools:
+            members = list(pool.devices)
+            self.capacity[members] = np.minimum(self.capacity[members], max(pool.capacity, 0))
+        self.nearest: Verdict | None = None
+        self._full_model = problem.peaks
+        self._known: dict[bytes, IntArray] = {}
+        self._trials = 0
+        self._trial_allowance = max(
+            _UNTIMED_TRIALS,
+            _TASKS_IN_ALL_TRIALS // (len(problem.tasks) + _TASKS_PER_TRIAL_OVERHEAD),
+        )
+        self._start = time.monotonic()
+        self._time_limit = time_limit
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._start
+
+    @property
+    def spare_trials(self) -> int:
+        """How many more may go into things that the search can do without."""
+        return max(self._trial_allowance - self._trials, 0)
+
+    def check_clock(self) -> None:
+        has_plan = self.nearest is not None and self.nearest.fits
+        if not has_plan and self.seconds > self._time_limit:
+            raise OutOfTimeError
+
+    def resident(self, assignment: IntArray) -> IntArray:
+        return sums(assignment, self.pieces.resident, len(self.devices))
+
+    def bound(self, assignment: IntArray) -> IntArray:
+        transient = maxima(assignment, self.pieces.transient, len(self.devices))
+        return self.resident(assignment) + transient
+
+    def excess(self, peaks: IntArray) -> int:
+        """The least number of bytes that would have to go for these peaks to fit."""
+        held = np.minimum(peaks, self.capacity)
+        over_pools = sum(
+            max(int(held[list(pool.devices)].sum()) - max(pool.capacity, 0), 0)
+            for pool in self.devices.pools
+        )
+        return int((peaks - held).sum()) + over_pools
+
+    def room(self, chosen: BoolArray) -> int:
+        """What the chosen devices hold together."""
+        capacity = self.capacity * chosen
+        return int(capacity.sum()) - self.excess(capacity)
+
+    def judge(self, assignment: IntArray) -> Verdict:
+        assert self.pieces.allowed[assignment, np.arange(len(assignment))].all()
+        key = hashlib.blake2b(assignment.tobytes(), digest_size=16).digest()
+        if key not in self._known:
+            if self._trials >= _UNTIMED_TRIALS:
+                self.check_clock()
+            self._trials += 1
+            self._known[key] = self._peaks(assignment)
+        peaks = self._known[key]
+        verdict = Verdict(assignment.copy(), peaks, self.excess(peaks))
+        if self.nearest is None or verdict.excess < self.nearest.excess:
+            self.nearest = verdict
+        return verdict
+
+    def nearest_miss(self) -> Miss:
+        assert self.nearest is not None
+        by_task = self.nearest.assignment[self.pieces.of_task]
+        return Miss(by_task, self.nearest.peaks, self.nearest.excess)
+
+    def _peaks(self, assignment: IntArray) -> IntArray:
+        if self._full_model is None:
+            return self.bound(assignment)
+        return ints(self._full_model(assignment[self.pieces.of_task])).copy()
