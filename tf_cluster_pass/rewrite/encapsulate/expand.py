@@ -1,0 +1,171 @@
+"""Puts encapsulated clusters back where they were.
+
+The result is the graph from before, node for node and in order; only "a:0" may come back as "a".
+A call that no longer matches its record, because the model was edited or imported under a prefix,
+stays as it is: it is an ordinary call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator, Mapping
+from typing import Any
+
+from tf_cluster_pass.graph import ops
+from tf_cluster_pass.graph.read import functions_of, read_function
+from tf_cluster_pass.graph.view import Graph, Tensor
+from tf_cluster_pass.rewrite.encapsulate import marks
+from tf_cluster_pass.tf_internals import FunctionDef, GraphDef, MetaGraphDef, NodeDef
+
+
+def expand_clusters(meta_graph: MetaGraphDef, only: Container[int] | None = None) -> bool:
+    """Undoes encapsulation, of all clusters or of those with the given ids. True if it did any."""
+    graph_def = meta_graph.graph_def
+    functions = functions_of(graph_def)
+    if not any(marks.POSITIONS in function.attr for function in functions.values()):
+        return False
+    expanded: set[str] = set()
+    for caller in callers(graph_def):
+        expanded |= _expand_in(caller, functions, only)
+    drop_uncalled(graph_def, expanded)
+    return bool(expanded)
+
+
+def cluster_backends(meta_graph: MetaGraphDef) -> dict[int, str]:
+    """The back end of each encapsulated cluster, by id."""
+    return {
+        call.attr[marks.CALL_OF].i: call.attr[marks.CALL_BACKEND].s.decode(errors="replace")
+        for caller in callers(meta_graph.graph_def)
+        for call in nodes_of(caller)
+        if marks.is_cluster_call(call)
+    }
+
+
+def callers(graph_def: GraphDef) -> Iterator[GraphDef | FunctionDef]:
+    """Every graph that may call a cluster. Clusters come first, since one may hold another."""
+    yield from sorted(graph_def.library.function, key=lambda f: marks.POSITIONS not in f.attr)
+    yield graph_def
+
+
+def nodes_of(caller: GraphDef | FunctionDef) -> Any:
+    return caller.node if isinstance(caller, GraphDef) else caller.node_def
+
+
+def drop_uncalled(graph_def: GraphDef, names: set[str]) -> None:
+    """Removes those of the named functions that no call is left for."""
+    library = graph_def.library
+    gone = names - {
+        marks.callee(node)
+        for caller in callers(graph_def)
+        for node in nodes_of(caller)
+        if node.op in ops.CALLS and "f" in node.attr
+    }
+    if gone:
+        library.function.sort(key=lambda function: function.signature.name in gone)
+        del library.function[len(library.function) - len(gone) :]
+        if not library.ListFields():
+            graph_def.ClearField("library")
+
+
+def _expand_in(
+    caller: GraphDef | FunctionDef, functions: Mapping[str, FunctionDef], only: Container[int] | None
+) -> set[str]:
+    nodes = nodes_of(caller)
+    calls = [node for node in nodes if marks.is_cluster_call(node)]
+    calls = [call for call in calls if only is None or call.attr[marks.CALL_OF].i in only]
+    if not calls:
+        return set()
+    expansion = _Expansion(caller)
+    expanded = set()
+    for call in calls:
+        function = functions.get(marks.callee(call))
+        if function is not None and expansion.matches(call, function):
+            expansion.add(call, read_function(function, functions))
+            expanded.add(marks.callee(call))
+    expansion.finish()
+    return expanded
+
+
+class _Expansion:
+    def __init__(self, caller: GraphDef | FunctionDef) -> None:
+        self._function = None if isinstance(caller, GraphDef) else caller
+        self._nodes = nodes_of(caller)
+        self._by_name = {node.name: node for node in self._nodes}
+        self._followers: dict[str, list[NodeDef]] = {}  # by control edge
+        self._helpers: dict[str, list[NodeDef]] = {}
+        for node in self._nodes:
+            for text in node.input:
+                if text.startswith("^"):
+                    self._followers.setdefault(text[1:], []).append(node)
+            if marks.HELPER_OF in node.attr:
+                self._helpers.setdefault(node.attr[marks.HELPER_OF].s.decode(), []).append(node)
+        self._taken = {name for name, n in self._by_name.items() if marks.STAND_IN not in n.attr}
+        self._dropped: list[NodeDef] = []
+        self._places: dict[str, int] = {}
+        self._results: dict[str, list[str]] = {}  # what each call's outputs were called before
+
+    def matches(self, call: NodeDef, function: FunctionDef) -> bool:
+        names = {node.name for node in function.node_def}
+        recorded = {text for node in function.node_def for text in _recorded_controls(node)}
+        waits_for = {text for text in call.input if text.startswith("^")}
+        positions = function.attr.get(marks.POSITIONS)
+        return (
+            positions is not None
+            and len(positions.list.i) == len(names)
+            and len(call.input) - len(waits_for) == len(function.signature.input_arg)
+            and self._taken.isdisjoint(names)
+            and all(node.name in names for node in self._followers.get(call.name, ()))
+            and {text for text in recorded if text[1:] not in names} == waits_for
+            and (self._function is None or call.name not in self._function.control_ret.values())
+        )
+
+    def add(self, call: NodeDef, body: Graph) -> None:
+        def spell(tensor: Tensor) -> str:
+            if tensor.node in body.arguments:
+                return str(call.input[tensor.node - body.arguments.start])
+            return marks.spell(body, tensor, in_function=self._function is not None)
+
+        assert body.function is not None
+        for node, place in enumerate(body.function.attr[marks.POSITIONS].list.i):
+            member = self._nodes.add()
+            member.CopyFrom(body.nodes[node])
+            inputs = [spell(tensor) for tensor in body.data_inputs(node)]
+            member.input[:] = inputs + (_recorded_controls(member) or member.input[len(inputs) :])
+            member.attr.pop(marks.CONTROL_INPUTS, None)
+            self._places[member.name] = place
+            self._taken.add(member.name)
+            if member.name in self._by_name:
+                self._dropped.append(self._by_name[member.name])
+        self._results[call.name] = [spell(body.input(result, 0)) for result in body.results]
+        self._dropped += [call, *self._helpers.get(call.name, ())]
+
+    def finish(self) -> None:
+        for node in self._dropped:
+            node.name = ""
+        for node in self._nodes:
+            for slot, text in enumerate(node.input):
+                if text.partition(":")[0] in self._results:
+                    node.input[slot] = self._source(text)
+        if self._function is not None:
+            for result, text in list(self._function.ret.items()):
+                if text.partition(":")[0] in self._results:
+                    self._function.ret[result] = self._source(text)
+        self._restore_order()
+
+    def _source(self, text: str) -> str:
+        call, _, output = text.partition(":")
+        return self._results[call][int(output.rpartition(":")[2] or 0)]
+
+    def _restore_order(self) -> None:
+        """Members go back to their places, and the other nodes fill the gaps in turn."""
+        places, count = self._places, len(self._nodes)
+        taken = set(places.values())
+        gaps = (place for place in range(count) if place not in taken)
+        others = [node.name for node in self._nodes if node.name and node.name not in places]
+        places |= zip(others, gaps, strict=False)
+        self._nodes.sort(key=lambda node: (not node.name, places.get(node.name, 0)))
+        del self._nodes[count - len(self._dropped) :]
+
+
+def _recorded_controls(node: NodeDef) -> list[str]:
+    recorded = node.attr.get(marks.CONTROL_INPUTS)
+    return [text.decode(errors="replace") for text in recorded.list.s] if recorded else []

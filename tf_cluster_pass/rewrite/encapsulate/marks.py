@@ -1,0 +1,39 @@
+"""What encapsulation writes beside the tags. Stored models hold these, so they never change."""
+
+from __future__ import annotations
+
+from tf_cluster_pass.graph import ops
+from tf_cluster_pass.graph.view import CONTROL, Graph, Tensor
+from tf_cluster_pass.tf_internals import NodeDef
+
+# On the node that calls a cluster.
+CALL_OF = "_tcp_cluster"
+CALL_BACKEND = "_tcp_backend"
+# On its function: where each node stood in the caller.
+POSITIONS = "_tcp_positions"
+# On a node of the function that waited for nodes outside: all of its control inputs.
+CONTROL_INPUTS = "_tcp_control_inputs"
+# On a node of the caller that keeps the name of a node that moved into the function.
+STAND_IN = "_tcp_stand_in"
+# On a node of the caller that exists only for the sake of a call: the call's name.
+HELPER_OF = "_tcp_helper_of"
+
+
+def is_cluster_call(node: NodeDef) -> bool:
+    return node.op in ops.CALLS and CALL_OF in node.attr and CALL_BACKEND in node.attr
+
+
+def callee(call: NodeDef) -> str:
+    return str(call.attr["f"].func.name)
+
+
+def spell(graph: Graph, tensor: Tensor, in_function: bool) -> str:
+    """A node's output as an input list names it: "a:1", or in a function "a:output:1"."""
+    name = graph.names[tensor.node]
+    if tensor.slot == CONTROL:
+        return f"^{name}"
+    if not in_function:
+        return f"{name}:{tensor.slot}" if tensor.slot else name
+    ranges = graph.kind(tensor.node).output_ranges or {}
+    output = next(output for output, slots in ranges.items() if tensor.slot in slots)
+    return f"{name}:{output}:{tensor.slot - ranges[output].start}"

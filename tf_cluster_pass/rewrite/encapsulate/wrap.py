@@ -1,0 +1,236 @@
+"""Moves parts of a graph into library functions, and leaves a call in place of each.
+
+Consumers of a member's output take it from the call. A member that anything else names (a control
+edge, `_class`, a fetch, a collection) leaves a stand-in of its name: an Identity of the call's
+outputs, or a NoOp after the call. Nothing is copied, so a Const that several clusters share stays
+in one place. Each part must be safe to run as one op, as a cluster is.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tf_cluster_pass.graph.kinds import RESOURCE
+from tf_cluster_pass.graph.view import CONTROL, Graph, Tensor
+from tf_cluster_pass.rewrite.encapsulate import marks
+from tf_cluster_pass.rewrite.encapsulate.boundary import Boundary, boundaries
+from tf_cluster_pass.tf_internals import FunctionDef, GraphDef, NodeDef
+
+_SHAPES = "_output_shapes"
+_HANDLE_FORWARDERS = frozenset({"Identity", "Switch", "Enter"})
+
+
+@dataclass(frozen=True)
+class Part:
+    cluster: int
+    backend: str
+    nodes: Sequence[int]  # in the proto's order
+
+
+@dataclass(frozen=True)
+class Wrapped:
+    call: NodeDef
+    function: FunctionDef
+
+
+def encapsulate(
+    graph_def: GraphDef, graph: Graph, parts: Sequence[Part], visible: Iterable[Tensor] = ()
+) -> list[Wrapped]:
+    """Edits `graph`, which is `graph_def` or one of its functions. The view is then stale."""
+    if not parts:
+        return []
+    edges = boundaries(graph, [part.nodes for part in parts], visible)
+    caller = _Caller(graph_def, graph, parts, edges)
+    wrapped = []
+    for part, boundary in zip(parts, edges, strict=True):
+        function = graph_def.library.function.add()
+        fill_function(function, graph, part, boundary)
+        wrapped.append(Wrapped(caller.add_call(part, boundary, function), function))
+    caller.drop_members()
+    return wrapped
+
+
+def fill_function(function: FunctionDef, graph: Graph, part: Part, boundary: Boundary) -> None:
+    """Makes an empty function compute the part. The graph is only read."""
+    signature, members = function.signature, set(part.nodes)
+    arguments = {
+        tensor: unused_name(f"argument_{number}", graph.index)
+        for tensor, number in boundary.inputs.items()
+    }
+    for tensor, name in arguments.items():
+        argument = signature.input_arg.add(name=name, type=_dtype(graph, tensor, members))
+        if argument.type == RESOURCE:
+            _describe_variable(argument, graph, tensor)
+    for node in part.nodes:
+        copy = function.node_def.add()
+        copy.CopyFrom(graph.nodes[node])
+        inputs = [
+            arguments.get(tensor) or marks.spell(graph, tensor, in_function=True)
+            for tensor in graph.data_inputs(node)
+        ]
+        controls = copy.input[len(inputs) :]
+        inner = [text for text in controls if graph.index[text[1:]] in members]
+        if len(inner) < len(controls):
+            copy.attr[marks.CONTROL_INPUTS].list.s[:] = [text.encode() for text in controls]
+        copy.input[:] = inputs + inner
+    for tensor, number in boundary.outputs.items():
+        name = unused_name(f"result_{number}", graph.index)
+        signature.output_arg.add(name=name, type=graph.kind(tensor.node).outputs[tensor.slot])
+        function.ret[name] = marks.spell(graph, tensor, in_function=True)
+    for node in boundary.awaited:
+        signature.control_output.append(graph.names[node])
+        function.control_ret[graph.names[node]] = graph.names[node]
+    signature.is_stateful = any(graph.kind(node).is_stateful for node in part.nodes)
+    function.attr["_noinline"].b = True
+    function.attr[marks.POSITIONS].list.i[:] = part.nodes
+    # Two models may be imported into one graph, where equal names must mean equal functions.
+    digest = hashlib.sha256(function.SerializeToString(deterministic=True)).hexdigest()
+    signature.name = f"cluster_{part.cluster}_{part.backend.encode().hex()[:2]}{digest[:14]}"
+
+
+def unused_name(name: str, taken: Container[str]) -> str:
+    while name in taken:
+        name += "_"
+    return name
+
+
+def _dtype(graph: Graph, tensor: Tensor, members: Container[int]) -> int:
+    outputs = graph.kind(tensor.node).outputs
+    if outputs:
+        return outputs[tensor.slot]
+    # An unknown op gives what its consumer takes.
+    consumer = next(
+        node
+        for node in graph.consumers[tensor.node]
+        if node in members and tensor in graph.data_inputs(node)
+    )
+    return graph.kind(consumer).inputs[graph.data_inputs(consumer).index(tensor)]
+
+
+def _describe_variable(argument: Any, graph: Graph, handle: Tensor) -> None:
+    """Python takes no gradient for a variable whose type and shape it does not know."""
+    node = handle.node
+    while graph.kind(node).op in _HANDLE_FORWARDERS:
+        node = graph.input(node, 0).node
+    attributes = graph.nodes[node].attr
+    if graph.function is not None and node in graph.arguments:
+        outer = graph.function.signature.input_arg[node - graph.arguments.start]
+        argument.handle_data.extend(outer.handle_data)
+    elif graph.kind(node).op == "VarHandleOp" and "shape" in attributes:
+        argument.handle_data.add(dtype=attributes["dtype"].type, shape=attributes["shape"].shape)
+
+
+class _Caller:
+    """The graph that the parts leave."""
+
+    def __init__(
+        self, graph_def: GraphDef, graph: Graph, parts: Sequence[Part], edges: Sequence[Boundary]
+    ) -> None:
+        self._graph = graph
+        self._in_function = graph.function is not None
+        self._nodes = graph_def.node if graph.function is None else graph.function.node_def
+        self._members = {node for part in parts for node in part.nodes}
+        self._names = {p.cluster: unused_name(f"cluster_{p.cluster}", graph.index) for p in parts}
+        self._moved = {
+            tensor: self._output(self._names[part.cluster], number)
+            for part, boundary in zip(parts, edges, strict=True)
+            for tensor, number in boundary.outputs.items()
+        }
+        self._places: dict[str, int] = {}  # of the new nodes
+
+    def add_call(self, part: Part, boundary: Boundary, function: FunctionDef) -> NodeDef:
+        graph, signature = self._graph, function.signature
+        op = "StatefulPartitionedCall" if signature.is_stateful else "PartitionedCall"
+        call = self._add(self._names[part.cluster], op, part.nodes[0])
+        if len(devices := {graph.nodes[node].device for node in part.nodes}) == 1:
+            call.device = devices.pop()
+        call.input.extend(self._spell(tensor) for tensor in boundary.inputs)
+        call.input.extend(f"^{graph.names[node]}" for node in boundary.waits_for)
+        call.attr["f"].func.name = signature.name
+        call.attr["Tin"].list.type[:] = [argument.type for argument in signature.input_arg]
+        call.attr["Tout"].list.type[:] = [result.type for result in signature.output_arg]
+        for name in ("config", "config_proto", "executor_type"):
+            call.attr[name].s = b""
+        call.attr[marks.CALL_OF].i = part.cluster
+        call.attr[marks.CALL_BACKEND].s = part.backend.encode()
+        self._copy_shapes(call, list(boundary.outputs))
+        for node, output_count in boundary.named.items():
+            self._add_stand_in(node, output_count, call.name)
+        for edge in boundary.leaving:
+            self._reroute(edge)
+        return call
+
+    def drop_members(self) -> None:
+        """Sorting moves pointers, where deleting one by one would take quadratic time."""
+        graph = self._graph
+        for node in self._members:
+            graph.nodes[node].name = ""
+        last = len(graph)
+        self._nodes.sort(key=lambda n: self._places.get(n.name, graph.index.get(n.name, last)))
+        del self._nodes[len(self._nodes) - len(self._members) :]
+
+    def _add(self, name: str, op: str, place: int) -> NodeDef:
+        self._places[name] = place
+        return self._nodes.add(name=name, op=op)
+
+    def _add_stand_in(self, node: int, output_count: int, call: str) -> None:
+        graph = self._graph
+        op = ("NoOp", "Identity", "IdentityN")[min(output_count, 2)]
+        stand_in = self._add(graph.names[node], op, node)
+        stand_in.device = graph.nodes[node].device
+        stand_in.attr[marks.STAND_IN].b = True
+        tensors = [Tensor(node, slot) for slot in range(output_count)]
+        stand_in.input[:] = [self._moved[tensor] for tensor in tensors] or [f"^{call}"]
+        dtypes = graph.kind(node).outputs[:output_count]
+        if op == "Identity":
+            stand_in.attr["T"].type = dtypes[0]
+        elif op == "IdentityN":
+            stand_in.attr["T"].list.type[:] = dtypes
+        self._copy_shapes(stand_in, tensors)
+
+    def _reroute(self, edge: int) -> None:
+        graph, target = self._graph, int(self._graph.target[edge])
+        text = self._moved[Tensor(int(graph.source[edge]), int(graph.source_slot[edge]))]
+        if graph.function is not None and target in graph.results:
+            result = graph.function.signature.output_arg[target - graph.results.start]
+            graph.function.ret[result.name] = text
+        elif target not in self._members:
+            graph.nodes[target].input[int(graph.target_slot[edge])] = text
+
+    def _copy_shapes(self, node: NodeDef, tensors: Sequence[Tensor]) -> None:
+        """TensorFlow infers no shapes through a call, so it keeps the ones that were saved."""
+        saved = [self._graph.nodes[tensor.node].attr.get(_SHAPES) for tensor in tensors]
+        if any(shapes is not None for shapes in saved):
+            for tensor, shapes in zip(tensors, saved, strict=True):
+                if shapes is not None and tensor.slot < len(shapes.list.shape):
+                    node.attr[_SHAPES].list.shape.append(shapes.list.shape[tensor.slot])
+                else:
+                    node.attr[_SHAPES].list.shape.add(unknown_rank=True)
+
+    def _output(self, call: str, number: int) -> str:
+        if self._in_function:
+            return f"{call}:output:{number}"
+        return f"{call}:{number}" if number else call
+
+    def _spell(self, tensor: Tensor) -> str:
+        graph = self._graph
+        if tensor in self._moved:
+            return self._moved[tensor]
+        if tensor.node in graph.arguments:
+            return graph.names[tensor.node]
+        if graph.kind(tensor.node).definition is None and self._in_function:
+            return self._as_a_member_spells(tensor)
+        return marks.spell(graph, tensor, self._in_function)
+
+    def _as_a_member_spells(self, tensor: Tensor) -> str:
+        """Only its consumers know the names of an unknown op's outputs."""
+        graph = self._graph
+        return next(
+            str(graph.nodes[node].input[slot])
+            for node in graph.consumers[tensor.node]
+            for slot, taken in enumerate(graph.data_inputs(node))
+            if taken == tensor and taken.slot != CONTROL
+        )
