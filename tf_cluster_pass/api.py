@@ -1,0 +1,155 @@
+"""The offline pass as Python functions. The command line is a thin layer over these.
+
+Each takes `config=` and every option of docs/configuration.md as a keyword. Those that plan also
+take `report=`, `html=`, `dot=` and `tensorboard=`: paths to write the Report to, which is done even
+when the model does not fit. The Report's warnings are also logged.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from absl import logging
+
+from tf_cluster_pass.errors import BadInputError, DoesNotFitError
+from tf_cluster_pass.formats.disk import AnyPath
+from tf_cluster_pass.formats.model import Model, model_of, open_model
+from tf_cluster_pass.formats.write import check_output, write_model
+from tf_cluster_pass.placement.devices import find_devices
+from tf_cluster_pass.protos.report_pb2 import DeviceReport, Report
+from tf_cluster_pass.reporting import outputs
+from tf_cluster_pass.reporting.explain.explain import explain_nodes
+from tf_cluster_pass.reporting.summary import summary
+from tf_cluster_pass.runtime.engines import process_model
+from tf_cluster_pass.runtime.ngraph import resolve_settings
+from tf_cluster_pass.runtime.workers import connect
+from tf_cluster_pass.tf_internals import GraphDef
+
+if TYPE_CHECKING:
+    from tf_cluster_pass.runtime.verify import Verification
+
+__all__ = [
+    "OptimizeResult",
+    "devices",
+    "explain",
+    "optimize",
+    "plan",
+    "rewrite",
+    "summary",
+    "verify",
+]
+
+
+@dataclass(frozen=True)
+class OptimizeResult:
+    graph_def: GraphDef
+    report: Report
+
+
+def optimize(graph_def: GraphDef, **options: Any) -> OptimizeResult:
+    """Clusters and places a copy of a GraphDef. The input is untouched."""
+    if not isinstance(graph_def, GraphDef):
+        raise BadInputError(
+            f"tcp.optimize expected a GraphDef, got a value of type {type(graph_def).__name__}.",
+            hint="pass graph.as_graph_def(), or give a model's path to tcp.plan or tcp.rewrite.",
+        )
+    with _processed(graph_def, options, apply=True) as (model, report):
+        return OptimizeResult(model.meta_graphs[0].graph_def, report)
+
+
+def plan(model: AnyPath | GraphDef, **options: Any) -> Report:
+    """What `rewrite` would do, and the largest batch size that fits. Writes no model."""
+    with _processed(model, options, seek_largest_batch=True) as (_, report):
+        return report
+
+
+def rewrite(model: AnyPath, out: AnyPath, force: bool = False, **options: Any) -> Report:
+    """Writes the clustered and placed model to `out`. Only `force` replaces an existing one."""
+    check_output(model, out, force)
+    with _processed(model, options, out=out, apply=True) as (edited, report):
+        write_model(edited, out, force)
+    return report
+
+
+def explain(
+    model: AnyPath | GraphDef | Report, node: str, other: str | None = None, **options: Any
+) -> str:
+    """Why a node is where it is, or why two nodes are apart.
+
+    A Report that was made with `details=True` answers without planning again.
+    """
+    if not isinstance(model, Report):
+        with _processed(model, options | {"details": True}) as (_, report):
+            model = report
+    elif options:
+        raise BadInputError(
+            f"A finished Report cannot be planned again with {', '.join(options)}.",
+            hint="pass the model's path instead of the Report, or leave the options out.",
+        )
+    return explain_nodes(model, node, other)
+
+
+def verify(
+    model: AnyPath, out: AnyPath, *, tolerance: float | None = None, **options: Any
+) -> Verification:
+    """Runs both models on the same inputs. The result has `is_same`, and prints as a table."""
+    from tf_cluster_pass.runtime import verify as verifying
+
+    return verifying.verify(model, out, resolve_settings(**options), tolerance=tolerance)
+
+
+def devices(**options: Any) -> list[DeviceReport]:
+    """The devices that a plan would use, with their budgets and where each figure is from."""
+    settings = resolve_settings(**options)
+    connect(settings)
+    return [
+        DeviceReport(
+            name=device.name,
+            capacity_bytes=device.capacity_bytes,
+            headroom_bytes=device.headroom_bytes,
+            capacity_source=device.source,
+        )
+        for device in find_devices(settings)
+    ]
+
+
+@contextmanager
+def _processed(
+    source: AnyPath | GraphDef,
+    options: dict[str, Any],
+    *,
+    out: AnyPath | None = None,
+    apply: bool = False,
+    seek_largest_batch: bool = False,
+) -> Iterator[tuple[Model, Report]]:
+    """Runs the pass. The Report's files are written after the block, as they may lie in `out`."""
+    files = outputs.Outputs.at({key: options.pop(key, None) for key in outputs.KEYWORDS})
+    files.check(None if isinstance(source, GraphDef) else source, out)
+    asked = resolve_settings(**options)
+    settings = replace(asked, details=asked.details or files.need_details)
+    with _opened(source) as model:
+        connect(settings)
+        try:
+            report = process_model(
+                model, settings, apply=apply, seek_largest_batch=seek_largest_batch
+            ).report
+        except DoesNotFitError as error:
+            if error.report is not None:
+                _log_warnings(error.report)
+                files.write(error.report, keep_details=asked.details)
+            raise
+        _log_warnings(report)
+        yield model, report
+    files.write(report, keep_details=asked.details)
+
+
+def _opened(source: AnyPath | GraphDef) -> AbstractContextManager[Model]:
+    return nullcontext(model_of(source)) if isinstance(source, GraphDef) else open_model(source)
+
+
+def _log_warnings(report: Report) -> None:
+    for warning in report.warnings:
+        logging.warning("%s", warning)

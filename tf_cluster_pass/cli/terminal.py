@@ -1,0 +1,101 @@
+"""Keeps the terminal for our own words: plain warnings, and none of TensorFlow's chatter."""
+
+from __future__ import annotations
+
+import io
+import logging
+import os
+import subprocess
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
+from pathlib import Path
+
+from absl import logging as absl_logging
+
+from tf_cluster_pass.cli import noise
+from tf_cluster_pass.reporting.text import printable_lines
+
+_STDERR = 2
+_DRAIN_SECONDS = 2.0
+_CHATTY_PACKAGES = ("tensorflow", "keras", "tf_keras")
+
+
+@contextmanager
+def prepared() -> Iterator[None]:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the encoding
+    with ExitStack() as stack:
+        stack.enter_context(_plain_logging())
+        if not _wants_tensorflow_logs():
+            stack.enter_context(_without_python_chatter())
+            if "tensorflow" not in sys.modules and sys.stderr is not None and os.name == "posix":
+                os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # errors still show
+                stack.enter_context(_without_native_chatter())
+        yield
+
+
+def _wants_tensorflow_logs() -> bool:
+    verbose = ("TF_CPP_VMODULE", "TF_CPP_MAX_VLOG_LEVEL")
+    return os.environ.get("TF_CPP_MIN_LOG_LEVEL") in ("0", "1") or any(map(os.environ.get, verbose))
+
+
+class _PlainFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        label = f"{record.levelname.title()}: " if record.levelno >= logging.WARNING else ""
+        return label + printable_lines(super().format(record))
+
+
+@contextmanager
+def _plain_logging() -> Iterator[None]:
+    handler, handlers = absl_logging.get_absl_handler(), logging.root.handlers[:]
+    formatter = handler.python_handler.formatter
+    handler.setFormatter(_PlainFormatter())
+    absl_logging.use_absl_handler()
+    try:
+        yield
+    finally:
+        handler.setFormatter(formatter)
+        logging.root.handlers[:] = handlers
+
+
+@contextmanager
+def _without_python_chatter() -> Iterator[None]:
+    def matters(record: logging.LogRecord) -> bool:
+        folders = Path(record.pathname).parts
+        is_ours = "tf_cluster_pass" in folders
+        is_chatty = not is_ours and any(package in folders for package in _CHATTY_PACKAGES)
+        return record.levelno >= logging.ERROR or not is_chatty
+
+    loggers = [absl_logging.get_absl_logger(), logging.getLogger("tensorflow")]
+    with ExitStack() as stack:
+        for logger in loggers:
+            logger.addFilter(matters)
+            stack.callback(logger.removeFilter, matters)
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", module="|".join(_CHATTY_PACKAGES))
+        yield
+
+
+@contextmanager
+def _without_native_chatter() -> Iterator[None]:
+    """Sends what C++ writes to standard error through `noise`. Python still writes straight there.
+
+    The filter is a process of its own, so that the last words of an abort still arrive.
+    """
+    command = [sys.executable, "-I", "-S", noise.__file__]
+    # In a session of its own, Ctrl-C does not reach it. It ends when its input does.
+    sieve = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=_STDERR, start_new_session=True)
+    assert sieve.stdin is not None
+    # Never closed, because a library's log handler may keep it.
+    real = os.fdopen(os.dup(_STDERR), "w", 1, sys.stderr.encoding, "backslashreplace", None, False)
+    os.dup2(sieve.stdin.fileno(), _STDERR)
+    sieve.stdin.close()
+    try:
+        with redirect_stderr(real):
+            yield
+    finally:
+        os.dup2(real.fileno(), _STDERR)
+        with suppress(subprocess.TimeoutExpired):  # a child process may still hold the pipe
+            sieve.wait(_DRAIN_SECONDS)

@@ -1,0 +1,59 @@
+"""The clusters of a Report as a Graphviz file: one frame for each graph that has clusters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from tf_cluster_pass.protos.report_pb2 import Report
+from tf_cluster_pass.reporting.outline import Outline, outline_of
+from tf_cluster_pass.reporting.palette import device_colours
+from tf_cluster_pass.reporting.picture import Box, picture_of
+from tf_cluster_pass.reporting.text import printable, shorten
+from tf_cluster_pass.units import format_size
+
+_MAX_BOXES = 400  # in one graph; `dot` takes minutes for a few thousand
+_MAX_LABEL = 80
+
+
+def render_dot(report: Report) -> str:
+    colours = device_colours(report)
+    lines = [
+        "digraph clusters {",
+        f'  graph [label={_label(report.model)}, labelloc=t, fontname="Helvetica"];',
+        '  node [shape=box, fontname="Helvetica", fontsize=11];',
+        '  edge [color="#7d8799", fontname="Helvetica", fontsize=10];',
+    ]
+    shown = [graph for graph in report.graphs if graph.clusters] or list(report.graphs)
+    for number, graph in enumerate(shown):
+        lines.append(f"  subgraph cluster_graph{number} {{")
+        lines += (f"    {line}" for line in _graph(outline_of(graph), f"g{number}_", colours))
+        lines.append("  }")
+    return "\n".join([*lines, "}", ""])
+
+
+def _graph(outline: Outline, prefix: str, colours: Mapping[str, str]) -> Iterator[str]:
+    picture = picture_of(outline, _MAX_BOXES)
+    note = f"{picture.hidden_arrows:,} smaller edges are not drawn" if picture.hidden_arrows else ""
+    yield f'graph [label={_label(outline.graph.name, note)}, color="#c5cad3"];'
+    for number, box in enumerate(picture.boxes):
+        yield f"{prefix}{number} [{_box_attributes(outline, box, colours[box.device])}];"
+    for arrow in picture.arrows:
+        label = _label(format_size(arrow.bytes) if arrow.bytes else "")
+        stress = ", penwidth=2, color=black" if arrow.is_transfer else ""
+        yield f"{prefix}{arrow.source} -> {prefix}{arrow.target} [label={label}{stress}];"
+
+
+def _box_attributes(outline: Outline, box: Box, colour: str) -> str:
+    cluster = outline.units[box.units[0]].cluster if box.kind == "cluster" else None
+    backend = cluster.backend if cluster is not None and cluster.backend != "none" else ""
+    label = _label(box.title, box.caption, box.device, backend)
+    style = "rounded,dashed" if box.kind == "nodes" else "rounded,filled"
+    border = ", peripheries=2" if box.kind == "fold" else ""
+    return f'label={label}, style="{style}", color="{colour}", fillcolor="{colour}33"{border}'
+
+
+def _label(*lines: str) -> str:
+    """A quoted string in which Graphviz finds no escape and no entity of a user's making."""
+    escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
+    safe = [shorten(printable(line), _MAX_LABEL).translate(escapes) for line in lines if line]
+    return '"' + "\\n".join(safe) + '"'

@@ -1,0 +1,1 @@
+"""Says why a node is where it is, and why two nodes are apart."""

@@ -1,0 +1,77 @@
+"""Answers for one name or two. A name may be in several graphs, so each may get an answer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tf_cluster_pass.errors import BadInputError
+from tf_cluster_pass.protos.report_pb2 import Report
+from tf_cluster_pass.reporting.explain.lookup import Match, find_nodes
+from tf_cluster_pass.reporting.explain.node import describe_node, label_of
+from tf_cluster_pass.reporting.explain.pair import why_apart
+from tf_cluster_pass.reporting.outline import outline_of
+from tf_cluster_pass.reporting.text import listed, printable
+
+_MAX_ANSWERS = 3
+
+
+def explain_nodes(report: Report, name: str, other: str | None = None) -> str:
+    if any(graph.node_count and not graph.nodes for graph in report.graphs):
+        raise BadInputError(
+            "This Report does not list its nodes.", hint="make it with details=True (--details)."
+        )
+    matches = find_nodes(report, name)
+    if other is None:
+        sections = [_one(report, match) for match in matches[:_MAX_ANSWERS]]
+        sections.append(_others(matches[_MAX_ANSWERS:]))
+    else:
+        sections = _two(report, matches, find_nodes(report, other))
+    if report.failure:
+        sections.append(["The model does not fit. This describes the plan that came nearest."])
+    return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
+
+
+def _one(report: Report, match: Match) -> list[str]:
+    return describe_node(report, outline_of(match.graph), match.node)
+
+
+def _others(matches: Sequence[Match]) -> list[str]:
+    names = [f"{match.node.name}@{match.graph.name}" for match in matches]
+    return [f"Also matched, and not shown: {listed(names)}"] if names else []
+
+
+def _two(report: Report, firsts: Sequence[Match], seconds: Sequence[Match]) -> list[list[str]]:
+    """Explains the best pair that shares a graph, or else the best pair."""
+    second_in = {match.graph.name: match for match in reversed(seconds)}
+    first = next((match for match in firsts if match.graph.name in second_in), firsts[0])
+    second = second_in.get(first.graph.name, seconds[0])
+    others = _others([m for m in (*firsts, *seconds) if m is not first and m is not second])
+    if first.graph.name != second.graph.name:
+        verdict = _in_different_graphs(report, first, second)
+        return [_one(report, first), _one(report, second), verdict, others]
+    outline = outline_of(first.graph)
+    described = [describe_node(report, outline, match.node) for match in (first, second)]
+    if first.node.name == second.node.name:
+        return [described[0], ["Both names mean this one node."], others]
+    if first.node.HasField("cluster") and (
+        outline.unit_of[first.node.name] == outline.unit_of[second.node.name]
+    ):
+        verdict = [f"They are together, in the same cluster: {first.node.cluster}."]
+    else:
+        verdict = why_apart(report, outline, first.node, second.node)
+    return [*described, verdict, others]
+
+
+def _in_different_graphs(report: Report, first: Match, second: Match) -> list[str]:
+    lines = ["They are apart.", "- They are in different graphs, and a cluster never spans two."]
+    for match in (first, second):
+        callers = [
+            f"{label_of(node)} in {graph.name}"
+            for graph in report.graphs
+            for node in graph.nodes
+            if match.graph.name in node.calls
+        ]
+        if callers:
+            lines.append(f"    {match.graph.name} is called by {listed(callers, 2)}.")
+    remedy = "--backend xla takes a whole If or While, bodies included, where XLA can compile it."
+    return [*lines, f"    To change: {remedy}"]

@@ -1,0 +1,69 @@
+"""Why one node is where it is."""
+
+from __future__ import annotations
+
+from tf_cluster_pass.protos.report_pb2 import ClusterReport, DeviceReport, NodeReport, Report
+from tf_cluster_pass.reporting import reasons
+from tf_cluster_pass.reporting.outline import Outline
+from tf_cluster_pass.reporting.summary import timings_text
+from tf_cluster_pass.reporting.text import counted, listed, table
+from tf_cluster_pass.units import format_size
+
+
+def describe_node(report: Report, outline: Outline, node: NodeReport) -> list[str]:
+    unit = outline.units[outline.unit_of[node.name]]
+    facts = []
+    if unit.cluster is not None:
+        facts.append(("Cluster", _cluster(unit.cluster)))
+    elif unit.left_out is not None:
+        facts.append(("Cluster", f"none; it is left out: {unit.left_out.detail}"))
+        facts.append(("To change", reasons.left_out_remedy(unit.left_out)))
+    facts += [
+        ("Device", _device(report, node)),
+        ("Back end", _backend(unit.cluster)),
+        ("Predicate", _predicate(node.predicate)),
+        ("Calls", listed(node.calls)),
+        ("Signatures", listed(outline.graph.signatures)),
+    ]
+    rows = table([[f"{label}:", value] for label, value in facts if value])
+    return [f"{label_of(node)} in the graph {outline.graph.name}", *(f"  {row}" for row in rows)]
+
+
+def label_of(node: NodeReport) -> str:
+    return f"{node.name} ({node.op})"
+
+
+def memory_of(device: DeviceReport) -> str:
+    kept_free = f", {format_size(device.headroom_bytes)} kept free" if device.headroom_bytes else ""
+    return (
+        f"peak {format_size(device.peak_bytes)} of {format_size(device.capacity_bytes)} "
+        f"(weights {format_size(device.weight_bytes)}{kept_free})"
+    )
+
+
+def _cluster(cluster: ClusterReport) -> str:
+    weights = f" and {format_size(cluster.weight_bytes)} of weights" if cluster.weight_bytes else ""
+    return f"{cluster.id}, with {counted(len(cluster.nodes), 'node')}{weights}"
+
+
+def _device(report: Report, node: NodeReport) -> str:
+    if not node.device:
+        return "any; TensorFlow chooses"
+    memory = [memory_of(device) for device in report.devices if device.name == node.device]
+    return "; ".join(filter(None, [node.device, node.device_reason, *memory]))
+
+
+def _backend(cluster: ClusterReport | None) -> str:
+    if cluster is None:
+        return "none; TensorFlow runs it"
+    if cluster.fallback_reason:
+        return f"{cluster.backend}; left to TensorFlow: {cluster.fallback_reason}"
+    if cluster.timings:
+        return f"{cluster.backend}; timed: {timings_text(cluster.timings)}"
+    if cluster.backend in ("", "none"):
+        return "none; TensorFlow runs its ops one by one (--backend chooses an engine)"
+    return cluster.backend
+
+
+def _predicate(predicate: str) -> str:
+    return predicate if predicate in ("", "always", "never") else f"runs only when {predicate}"

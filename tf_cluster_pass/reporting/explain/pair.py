@@ -1,0 +1,183 @@
+"""Why two nodes of one graph are in different clusters.
+
+The pass merges along edges, so two nodes are apart exactly because every route between them is
+blocked. This finds the route that crosses the fewest borders, and gives the evidence at each.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from tf_cluster_pass.protos import report_pb2
+from tf_cluster_pass.protos.report_pb2 import EdgeReport, LeftOut, NodeReport, Report
+from tf_cluster_pass.reporting import reasons
+from tf_cluster_pass.reporting.explain.node import label_of, memory_of
+from tf_cluster_pass.reporting.outline import Outline
+from tf_cluster_pass.reporting.text import counted
+from tf_cluster_pass.units import format_size
+
+_MAX_CAUSES = 4
+_MAX_STOPS = 9  # of a path that is printed
+
+
+@dataclass(frozen=True)
+class _Cause:
+    kind: tuple[int, str]  # only the first cause of each kind is shown
+    lines: list[str]
+    remedy: str
+
+
+def why_apart(report: Report, outline: Outline, first: NodeReport, second: NodeReport) -> list[str]:
+    start, goal = outline.unit_of[first.name], outline.unit_of[second.name]
+    route = _route(outline, start, goal) or _route(outline, goal, start)
+    is_directed = bool(route)
+    route = route or _route(outline, start, goal, either_way=True)
+    causes: dict[tuple[int, str], _Cause] = {}
+    for cause in _causes(report, outline, first, second, route):
+        causes.setdefault(cause.kind, cause)
+
+    lines = ["They are apart."]
+    if not route:
+        lines.append(
+            "No edges join them, even by way of other nodes, and clusters grow along edges."
+        )
+    elif not is_directed:
+        lines.append(f"Neither depends on the other. They meet at: {_stops(outline, route, ' - ')}")
+    elif len(route) > 2:
+        lines.append(f"The shortest way between them: {_stops(outline, route, ' -> ')}")
+    for cause in list(causes.values())[:_MAX_CAUSES]:
+        head, *rest = cause.lines
+        lines += [f"- {head}", *(f"    {line}" for line in rest), f"    To change: {cause.remedy}"]
+    if len(causes) > _MAX_CAUSES:
+        lines.append(f"- And {counted(len(causes) - _MAX_CAUSES, 'more cause')} along that way.")
+    return lines
+
+
+def _route(outline: Outline, start: int, goal: int, *, either_way: bool = False) -> list[int]:
+    """The units of a shortest route, both ends included. Empty if there is none."""
+    neighbours = defaultdict(list)
+    for source, target in outline.connections:
+        neighbours[source].append(target)
+        if either_way:
+            neighbours[target].append(source)
+    came_from, queue = {start: start}, deque([start])
+    while queue and goal not in came_from:
+        unit = queue.popleft()
+        for neighbour in neighbours[unit]:
+            if neighbour not in came_from:
+                came_from[neighbour] = unit
+                queue.append(neighbour)
+    route = [goal] if goal in came_from else []
+    while route and route[-1] != start:
+        route.append(came_from[route[-1]])
+    return route[::-1]
+
+
+def _stops(outline: Outline, route: Sequence[int], arrow: str) -> str:
+    units = [outline.units[number] for number in route]
+    stops = [
+        f"cluster {unit.cluster.id}" if unit.cluster else label_of(outline.nodes[unit.nodes[0]])
+        for unit in units
+    ]
+    return _path(stops, arrow)
+
+
+def _path(stops: Sequence[str], arrow: str = " -> ") -> str:
+    half = _MAX_STOPS // 2
+    if len(stops) > _MAX_STOPS:
+        stops = [*stops[:half], f"({len(stops) - 2 * half:,} more)", *stops[-half:]]
+    return arrow.join(stops)
+
+
+def _causes(
+    report: Report, outline: Outline, first: NodeReport, second: NodeReport, route: Sequence[int]
+) -> Iterator[_Cause]:
+    """What is true of the two nodes themselves comes first, and a dropped small cluster last."""
+    ends = [outline.unit_of[first.name], outline.unit_of[second.name]]
+    yield from _left_out(outline, ends, small=False)
+    if len(route) == 2:
+        yield from _refused_edges(report, outline, route)
+    # A cluster's condition may be narrower than that of a constant in it.
+    clusters = [outline.units[end].cluster for end in ends]
+    conditions = [(c or node).predicate for c, node in zip(clusters, (first, second), strict=True)]
+    if conditions[0] != conditions[1]:
+        yield _deadness(first.name, conditions[0], second.name, conditions[1])
+    if first.device and second.device and first.device != second.device:
+        yield _other_device(report, first, second)
+    yield from _left_out(outline, route, small=False)
+    yield from _refused_edges(report, outline, route)
+    yield from _left_out(outline, [*ends, *route], small=True)
+
+
+def _left_out(outline: Outline, units: Sequence[int], *, small: bool) -> Iterator[_Cause]:
+    for unit in (outline.units[number] for number in units):
+        group = unit.left_out
+        if group is not None and (group.reason == LeftOut.SMALL_CLUSTER) == small:
+            line = f"{label_of(outline.nodes[unit.nodes[0]])} is in no cluster: {group.detail}."
+            kind = (-group.reason, "" if small else group.op)
+            yield _Cause(kind, [line], reasons.left_out_remedy(group))
+
+
+def _refused_edges(report: Report, outline: Outline, route: Sequence[int]) -> Iterator[_Cause]:
+    borders = {*pairwise(route), *pairwise(reversed(route))}
+    seen = set()
+    for edge in outline.graph.edges:
+        if edge.reason in reasons.SPLITTING_EDGE_REASONS and edge.reason not in seen:
+            if (outline.unit_of[edge.source], outline.unit_of[edge.target]) in borders:
+                seen.add(edge.reason)
+                yield _refused_edge(report, outline, edge)
+
+
+def _refused_edge(report: Report, outline: Outline, edge: EdgeReport) -> _Cause:
+    source, target = outline.nodes[edge.source], outline.nodes[edge.target]
+    if edge.reason == report_pb2.DEADNESS:
+        return _deadness(edge.source, edge.source_predicate, edge.target, edge.target_predicate)
+    if edge.reason == report_pb2.DEVICE:
+        return _other_device(report, source, target, edge.bytes)
+    name = report_pb2.EdgeReason.Name(edge.reason)
+    lines = [f"At {edge.source} -> {edge.target}, {reasons.edge_words(edge.reason)} ({name})."]
+    path = [label_of(outline.nodes[node]) for node in edge.path]
+    if edge.reason == report_pb2.PATHEXISTS and path:
+        lines.append(f"The other path leaves the one and comes back to the other: {_path(path)}")
+    elif edge.reason == report_pb2.STATICINPUT and path:
+        lines.append(f"{path[0]} computes a static input of {path[-1]} while the model runs.")
+    return _Cause((edge.reason, ""), lines, reasons.edge_remedy(edge.reason))
+
+
+def _deadness(first: str, first_predicate: str, second: str, second_predicate: str) -> _Cause:
+    lines = [
+        f"{first} and {second} run under different conditions (DEADNESS).",
+        f"The predicate of {first}: {first_predicate}",
+        f"The predicate of {second}: {second_predicate}",
+    ]
+    return _Cause((report_pb2.DEADNESS, ""), lines, reasons.edge_remedy(report_pb2.DEADNESS))
+
+
+def _other_device(
+    report: Report, first: NodeReport, second: NodeReport, sent_bytes: int = 0
+) -> _Cause:
+    lines = [f"{first.name} is on {first.device}, and {second.name} on {second.device} (DEVICE)."]
+    used = [device for device in report.devices if device.name in (first.device, second.device)]
+    lines += [f"Memory of {device.name}: {memory_of(device)}" for device in used]
+    if sent_bytes:
+        lines.append(f"The tensor between them has {format_size(sent_bytes)}.")
+    bound = [f"{node.name}: {node.device_reason}" for node in (first, second) if node.device_reason]
+    if bound or not used:
+        lines += bound
+        remedy = "Change the --pin, or drop the model's own choices with --clear-devices."
+    elif report.strategy == "balance":
+        lines.append("--strategy balance spreads the work even where one device has room.")
+        remedy = "Use --strategy pack, or put both on one device with --pin."
+    else:
+        weights = sum(device.weight_bytes for device in used)
+        need = weights + max(device.peak_bytes - device.weight_bytes for device in used)
+        room = max(device.capacity_bytes - device.headroom_bytes for device in used)
+        lines.append(
+            f"One device would need about {format_size(need)} for the work of both; "
+            f"the larger has {format_size(room)}."
+        )
+        remedy = "Raise a --device budget, or put both on one device with --pin."
+    return _Cause((report_pb2.DEVICE, ""), lines, remedy)

@@ -1,0 +1,77 @@
+"""The files that a Report can be written to: --report, --html, --dot and --tensorboard."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from tf_cluster_pass import progress
+from tf_cluster_pass.errors import BadInputError
+from tf_cluster_pass.formats.atomic import write_file
+from tf_cluster_pass.formats.disk import AnyPath, as_path
+from tf_cluster_pass.formats.report import write_report
+from tf_cluster_pass.formats.write import check_apart
+from tf_cluster_pass.protos.report_pb2 import Report
+from tf_cluster_pass.reporting.dot import render_dot
+from tf_cluster_pass.reporting.page.render import render_page
+from tf_cluster_pass.reporting.tensorboard import EVENT_FILE, render_events
+
+_PICTURES: dict[str, Callable[[Report], bytes]] = {
+    "html": lambda report: render_page(report).encode(),
+    "dot": lambda report: render_dot(report).encode(),
+    "tensorboard": render_events,
+}
+KEYWORDS = ("report", *_PICTURES)
+
+
+@dataclass(frozen=True)
+class Outputs:
+    files: dict[str, Path]  # by keyword
+
+    @classmethod
+    def at(cls, paths: dict[str, AnyPath | None]) -> Outputs:
+        files = {
+            keyword: as_path(path, f"the {keyword} output")
+            for keyword, path in paths.items()
+            if path is not None
+        }
+        if "tensorboard" in files:
+            files["tensorboard"] /= EVENT_FILE
+        return cls(files)
+
+    @property
+    def need_details(self) -> bool:
+        return not self.files.keys().isdisjoint(_PICTURES)
+
+    def check(self, model: AnyPath | None, out: AnyPath | None) -> None:
+        """Refuses a file that would replace the model, the rewritten model or another output."""
+        taken = {}
+        if out is not None:
+            folder = as_path(out, "the output")
+            parts = ("", "saved_model.pb", "saved_model.pbtxt", "fingerprint.pb")
+            taken = {os.path.realpath(folder / part): "the rewritten model" for part in parts}
+        for keyword, path in self.files.items():
+            if model is not None:
+                check_apart(model, path)
+            real = os.path.realpath(path)
+            if real in taken:
+                raise BadInputError(
+                    f'The {keyword} output "{path}" would replace {taken[real]}.',
+                    hint="give each output a path of its own.",
+                )
+            taken[real] = f"the {keyword} output"
+
+    def write(self, report: Report, *, keep_details: bool) -> None:
+        """Without `keep_details`, drops from `report` the details that only the pictures needed."""
+        for keyword, render in _PICTURES.items():
+            if keyword in self.files:
+                with progress.stage(f"Drawing {self.files[keyword]}"):
+                    write_file(self.files[keyword], render(report))
+        if self.need_details and not keep_details:
+            for graph in report.graphs:
+                del graph.nodes[:], graph.edges[:]
+        if "report" in self.files:
+            with progress.stage("Writing the report"):
+                write_report(report, self.files["report"])

@@ -1,0 +1,1 @@
+"""The Report as one self-contained web page."""

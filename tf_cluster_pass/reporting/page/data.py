@@ -1,0 +1,168 @@
+"""What the page's scripts draw, as plain lists and dicts with every figure already in words.
+
+The node table is kept by column, with each repeated text stored once: 100,000 nodes take 2 MB
+plus their names.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import count
+from typing import Any
+
+from tf_cluster_pass.errors import shape_text
+from tf_cluster_pass.protos.report_pb2 import DeviceReport, Report, Timing
+from tf_cluster_pass.reporting import reasons
+from tf_cluster_pass.reporting.outline import Outline, Unit, outline_of
+from tf_cluster_pass.reporting.page.drawings import draw_graphs
+from tf_cluster_pass.reporting.palette import device_colours
+from tf_cluster_pass.reporting.splits import find_splits
+from tf_cluster_pass.reporting.summary import totals
+from tf_cluster_pass.reporting.text import counted, duration, listed
+from tf_cluster_pass.units import format_size
+
+
+def page_data(report: Report) -> dict[str, Any]:
+    by_size = sorted(report.graphs, key=lambda graph: -sum(len(c.nodes) for c in graph.clusters))
+    outlines = [outline_of(graph) for graph in by_size]
+    return {
+        "model": report.model,
+        "totals": totals(report),
+        "failure": report.failure,
+        "warnings": list(report.warnings),
+        "facts": _facts(report),
+        "colours": list(device_colours(report).items()),
+        "graphs": [
+            {"name": graph.name, "clusters": counted(len(graph.clusters), "cluster")}
+            for graph in by_size
+        ],
+        "drawings": draw_graphs(outlines),
+        "memory": [_memory(device) for device in report.devices],
+        "timings": _timings(report.timings),
+        "splits": [
+            [counted(number, split.unit), split.op, split.reason, split.remedy]
+            for split, number in find_splits(report)
+        ],
+        "clusters": _clusters(outlines, has_sizes=bool(report.devices)),
+        "nodes": _nodes(outlines),
+    }
+
+
+def _facts(report: Report) -> list[tuple[str, str]]:
+    shapes = [f"{given.name} {shape_text(given.shape)}" for given in report.inputs]
+    has_batch = report.HasField("largest_batch_size")
+    facts = {
+        "Planned for": listed(shapes, 2),
+        "Strategy": report.strategy if report.devices else "",
+        "Back end": report.backend,
+        "Sent between devices": format_size(report.transfer_bytes) if report.devices else "",
+        "Largest batch that fits": f"{report.largest_batch_size:,}" if has_batch else "",
+    }
+    return [(label, value) for label, value in facts.items() if value]
+
+
+def _memory(device: DeviceReport) -> dict[str, Any]:
+    sizes = {
+        "budget": device.capacity_bytes,
+        "weights": device.weight_bytes,
+        "peak": device.peak_bytes,
+        "headroom": device.headroom_bytes,
+    }
+    return {
+        "name": device.name,
+        "source": device.capacity_source,
+        "peakNode": device.peak_node,
+        "bytes": sizes,
+        "words": {key: format_size(size) for key, size in sizes.items()},
+        "points": [
+            {"at": p.position, "bytes": p.bytes, "words": format_size(p.bytes), "node": p.node}
+            for p in device.timeline
+        ],
+        "tensors": [
+            [
+                tensor.name,
+                f"{tensor.dtype} {shape_text(tensor.shape)}",
+                "weight" if tensor.is_weight else "activation",
+                format_size(tensor.bytes),
+            ]
+            for tensor in device.peak_tensors
+        ],
+        "bins": [
+            [format_size(size_bin.min_bytes), f"{size_bin.count:,}", format_size(size_bin.bytes)]
+            for size_bin in device.size_bins
+        ],
+    }
+
+
+def _timings(timings: Sequence[Timing]) -> list[dict[str, Any]]:
+    def words(timing: Timing) -> str:
+        first = timing.first_call_seconds
+        return duration(timing.seconds) + (f" (first call {duration(first)})" if first else "")
+
+    slowest = max((timing.seconds for timing in timings if not timing.rejected), default=0.0)
+    return [
+        {
+            "backend": timing.backend,
+            "share": 0 if timing.rejected or not slowest else round(timing.seconds / slowest, 3),
+            "words": timing.rejected or words(timing),
+        }
+        for timing in timings
+    ]
+
+
+def _clusters(outlines: Sequence[Outline], has_sizes: bool) -> list[dict[str, Any]]:
+    units = [(outline.graph.name, unit) for outline in outlines for unit in outline.units]
+    rows = {
+        cluster.id: {
+            "id": cluster.id,
+            "unit": number,
+            "graph": graph,
+            "nodes": f"{len(cluster.nodes):,}",
+            "weights": format_size(cluster.weight_bytes) if has_sizes else "",
+            "device": cluster.device,
+            "backend": cluster.backend or "none",
+            "timings": _timings(cluster.timings),
+            "fallback": cluster.fallback_reason,
+        }
+        for number, (graph, unit) in enumerate(units)
+        if (cluster := unit.cluster) is not None
+    }
+    return [rows[key] for key in sorted(rows)]
+
+
+def _nodes(outlines: Sequence[Outline]) -> dict[str, Any]:
+    """Nodes refer to units by their number over all graphs; -1 is a node that is never drawn."""
+    texts: dict[str, int] = defaultdict(count().__next__)
+    names, unit_numbers, ops, predicates, places = [], [], [], [], []
+    numbers = count()
+    for outline in outlines:
+        units = [(next(numbers), unit) for unit in outline.units]
+        if not outline.nodes:
+            units += [(-1, Unit("", list(g.nodes), left_out=g)) for g in outline.graph.left_out]
+        for number, unit in units:
+            place = [texts[text] for text in (outline.graph.name, unit.device, *_standing(unit))]
+            for name in unit.nodes:
+                node = outline.nodes.get(name)
+                names.append(name)
+                unit_numbers.append(number)
+                ops.append(texts[node.op if node else unit.left_out.op if unit.left_out else ""])
+                predicates.append(texts[node.predicate if node else ""])
+                places.append(tuple(place))
+    distinct: dict[tuple[int, ...], int] = defaultdict(count().__next__)
+    return {
+        "name": names,
+        "unit": unit_numbers,
+        "op": ops,
+        "predicate": predicates,
+        "place": [distinct[place] for place in places],
+        "places": list(distinct),  # each is [graph, device, cluster, reason, remedy]
+        "texts": list(texts),
+    }
+
+
+def _standing(unit: Unit) -> tuple[str, str, str]:
+    if unit.left_out is not None:
+        return "", unit.left_out.detail, reasons.left_out_remedy(unit.left_out)
+    assert unit.cluster is not None
+    return f"cluster {unit.cluster.id}", "", ""

@@ -1,0 +1,154 @@
+// Draws the clusters as a graph. The boxes come with their places; this adds curves and zoom.
+
+const BOX_HEIGHT = { cluster: 46, fold: 46, nodes: 36, body: 36 };
+const MARGIN = 12;
+const SMALLEST_LEGIBLE_SCALE = 0.72;
+
+function drawBox(box, onChoose) {
+  const [width, height] = [box.width, BOX_HEIGHT[box.kind]];
+  const [left, top] = [box.x - width / 2, box.y - height / 2];
+  const rect = (kind, shift = 0) =>
+    svg("rect", { class: kind, x: left + shift, y: top + shift, width, height, rx: 7 });
+  const text = (kind, x, dy, words, limit) =>
+    words && svg("text", { class: kind, x, y: box.y + dy }, shorten(words, limit));
+  const [start, end] = [left + 10, left + width - 10];
+  const device = box.device.replace(/^\/job:|task:|device:/g, "");
+  const letters = Math.floor((width - 12) / 7.4);
+  const labels = box.kind === "cluster" || box.kind === "fold"
+    ? [
+      text("title", start, -4, box.title, 18),
+      text("right", end, -4, device, 11),
+      text("faint", start, 13, box.caption, 30),
+      text("faint right", end, 13, box.backend, 8),
+    ]
+    : [
+      text("title centre", box.x, -3, box.title, letters),
+      text("faint centre", box.x, 11, box.caption, letters + 3),
+    ];
+  const tip = [box.title, box.caption, box.device, box.backend].filter(Boolean).join("\n");
+  const element = svg(
+    "g",
+    {
+      class: `box ${box.kind}`,
+      style: deviceStyle(box.device),
+      tabindex: 0,
+      role: "button",
+      onclick: () => onChoose(box, element),
+      onkeydown: (event) => event.key === "Enter" && onChoose(box, element),
+    },
+    svg("title", {}, tip),
+    box.kind === "fold" && rect("pile", 4),
+    rect("ground"),
+    rect("face"),
+    ...labels,
+  );
+  return element;
+}
+
+// Where an arrow meets a box: off centre, towards the side that it comes from.
+function port(box, towardsX, side) {
+  const reach = box.width / 2 - 12;
+  const x = box.x + reach * Math.tanh((towardsX - box.x) / (2.2 * reach));
+  return [x, box.y + side * BOX_HEIGHT[box.kind] / 2];
+}
+
+function drawArrow(arrow, boxes, labelSpots) {
+  const upwards = arrow.from > arrow.to;
+  const top = boxes[Math.min(arrow.from, arrow.to)];
+  const bottom = boxes[Math.max(arrow.from, arrow.to)];
+  const aside = upwards && !arrow.via.length ? 70 : 0; // clear of the arrow the other way
+  const points = [
+    port(top, (arrow.via.at(0)?.[0] ?? bottom.x) + aside, 1),
+    ...arrow.via.flatMap(([x, y]) => [[x, y - 20], [x, y + 20]]),
+    port(bottom, (arrow.via.at(-1)?.[0] ?? top.x) + aside, -1),
+  ];
+  if (upwards) points.reverse();
+  const [tipX, tipY] = points.pop();
+  const base = tipY + (upwards ? 7 : -7);
+  points.push([tipX, base]);
+  const curves = points.slice(1).map(([x, y], i) => {
+    const middle = (points[i][1] + y) / 2;
+    return `C${points[i][0]},${middle} ${x},${middle} ${x},${y}`;
+  });
+  const kind = `arrow ${arrow.kind}${upwards ? " upwards" : ""}`;
+  const line = svg(
+    "g",
+    { class: kind },
+    svg("title", {}, arrow.label),
+    svg("path", { d: `M${points[0]}${curves.join("")}` }),
+    svg("polygon", { points: `${tipX},${tipY} ${tipX - 4},${base} ${tipX + 4},${base}` }),
+  );
+  const spot = arrow.label && freeSpot(points, labelSpots);
+  const text = spot && svg("text", { class: "centre halo", x: spot[0], y: spot[1] + 4 }, arrow.label);
+  return { line, label: text && svg("g", { class: kind }, text) };
+}
+
+// The middle of the first stretch between two rows that no other label covers.
+function freeSpot(points, taken) {
+  for (let i = 0; i + 1 < points.length; i += 2) {
+    const [x, y] = [0, 1].map((axis) => (points[i][axis] + points[i + 1][axis]) / 2);
+    if (taken.every((other) => Math.abs(other[0] - x) > 52 || Math.abs(other[1] - y) > 14)) {
+      taken.push([x, y]);
+      return [x, y];
+    }
+  }
+  return null;
+}
+
+function showGraphs(onSelect) {
+  const [canvas, drawing, choice] = ["canvas", "drawing", "graph-choice"].map(byId);
+  let trail = []; // the drawings that were opened on the way to the current one
+  let bounds;
+  let scale;
+
+  function zoom(newScale) {
+    scale = Math.min(3, Math.max(0.08, newScale));
+    fill(drawing, { width: bounds.width * scale, height: bounds.height * scale });
+    canvas.scrollLeft = (canvas.scrollWidth - canvas.clientWidth) / 2;
+  }
+
+  const fittingScale = () =>
+    Math.min(1.1, (canvas.clientWidth - 2) / bounds.width, (canvas.clientHeight - 2) / bounds.height);
+
+  function choose(box, element) {
+    if (box.opens !== undefined) return open([...trail, box.opens]);
+    drawing.querySelector(".chosen")?.classList.remove("chosen");
+    element.classList.add("chosen");
+    return onSelect(box.title, box.units);
+  }
+
+  function open(newTrail) {
+    trail = newTrail;
+    const { boxes, arrows, note } = data.drawings[trail.at(-1)];
+    const labelSpots = [];
+    const transfersFirst = [...arrows].sort((a, b) => (b.kind === "transfer") - (a.kind === "transfer"));
+    const drawn = transfersFirst.map((arrow) => drawArrow(arrow, boxes, labelSpots));
+    drawing.replaceChildren(
+      ...drawn.map(({ line }) => line).reverse(),
+      ...boxes.map((box) => drawBox(box, choose)),
+      ...drawn.map(({ label }) => label).filter(Boolean),
+    );
+    const { x, y, width, height } = drawing.getBBox();
+    bounds = { width: width + 2 * MARGIN, height: height + 2 * MARGIN };
+    fill(drawing, { viewBox: [x - MARGIN, y - MARGIN, bounds.width, bounds.height].join(" ") });
+    byId("graph-note").textContent = boxes.length ? note : "No caller needs a node of this graph.";
+    byId("graph-back").hidden = trail.length < 2;
+    choice.value = trail.findLast((index) => index < data.graphs.length);
+    zoom(Math.max(SMALLEST_LEGIBLE_SCALE, fittingScale()));
+    canvas.scrollTop = 0;
+  }
+
+  data.graphs.forEach(({ name, clusters }, index) =>
+    choice.append(html("option", { value: index }, `${shorten(name, 60)} (${clusters})`)));
+  choice.hidden = data.graphs.length < 2;
+  choice.onchange = () => open([Number(choice.value)]);
+  byId("graph-back").onclick = () => open(trail.slice(0, -1));
+  byId("zoom-in").onclick = () => zoom(scale * 1.25);
+  byId("zoom-out").onclick = () => zoom(scale / 1.25);
+  byId("zoom-fit").onclick = () => zoom(fittingScale());
+  byId("legend").append(
+    ...[...colours.keys()].filter(Boolean).map(deviceLabel),
+    html("span", { class: "faint" }, "Dashed boxes are in no cluster. Bold arrows cross devices."),
+  );
+  if (data.graphs.length) open([0]);
+}

@@ -1,0 +1,67 @@
+"""The Report's reasons in plain words, each with the setting that would change it."""
+
+from __future__ import annotations
+
+from tf_cluster_pass.protos import report_pb2
+from tf_cluster_pass.protos.report_pb2 import LeftOut
+
+_LEFT_OUT_REMEDIES: dict[int, str] = {
+    LeftOut.UNKNOWN_OP: "In Python, load the library that defines {op} before the pass runs.",
+    LeftOut.BOUNDARY: "No setting: inputs and outputs stay where callers find them.",
+    LeftOut.CONTROL_FLOW: "No setting: TensorFlow's executor has to run {op} itself.",
+    LeftOut.CALLS_FUNCTION: "--backend xla takes a whole If or While where XLA can compile it.",
+    LeftOut.STATE: "No setting: its reads and writes have to keep their order.",
+    LeftOut.REFERENCE: "No setting; export the model with resource variables, or freeze it.",
+    LeftOut.DYNAMIC_SHAPE: "No setting: a compiler has to know a cluster's shapes beforehand.",
+    LeftOut.DISABLED: "Take {op} out of --disabled-ops (or NGRAPH_TF_DISABLED_OPS).",
+    LeftOut.NOT_ALLOWED: "Add {op} to --allowed-ops.",
+    LeftOut.NO_KERNEL: "Give a --device of a type that can run {op}.",
+    LeftOut.DTYPE: "Add its types to --allowed-dtypes if that is set, or give another --device.",
+    LeftOut.ATTRIBUTE: "No setting; export the model with that attribute changed.",
+    LeftOut.BACKEND: "Choose another --backend; --relaxed-ops {op} accepts an engine's own "
+    "results and errors where it has the op.",
+    LeftOut.UNUSED: "Name it with --fetch, or export a signature that needs it.",
+    LeftOut.SMALL_CLUSTER: "Lower --min-cluster-size, or keep all with --no-deassign-clusters.",
+}
+
+# For the edges between two clusters: what keeps them apart, and what would change it.
+_EDGE_WORDS: dict[int, tuple[str, str]] = {
+    report_pb2.DEADNESS: (
+        "the two sides run under different conditions",
+        "No safe setting: as one cluster, a branch that is not taken would stop them both.",
+    ),
+    report_pb2.STATICINPUT: (
+        "an input has to be known at compile time",
+        'Make that value a constant in the model. If --static-inputs is "const", "shapes" also '
+        "accepts a value that follows from shapes.",
+    ),
+    report_pb2.PATHEXISTS: (
+        "merging would close a cycle",
+        "They can merge only once the nodes on the other route can join them.",
+    ),
+    report_pb2.DEVICE: (
+        "the two sides are on different devices",
+        "Raise a --device budget, with --strategy pack, or put both on one device with --pin.",
+    ),
+    report_pb2.OTHERRUN: (
+        "callers run one side without the other",
+        "Name only what callers need with --fetch.",
+    ),
+    report_pb2.OTHERBACKEND: (
+        "the two sides suit different engines",
+        "Name one engine with --backend.",
+    ),
+}
+SPLITTING_EDGE_REASONS = frozenset(_EDGE_WORDS)
+
+
+def left_out_remedy(group: LeftOut) -> str:
+    return _LEFT_OUT_REMEDIES[group.reason].format(op=group.op)
+
+
+def edge_words(reason: int) -> str:
+    return _EDGE_WORDS[reason][0]
+
+
+def edge_remedy(reason: int) -> str:
+    return _EDGE_WORDS[reason][1]

@@ -1,0 +1,32 @@
+"""What splits a model most: the nodes that stand between clusters, and the edges cut there."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+from tf_cluster_pass.protos.report_pb2 import Report
+from tf_cluster_pass.reporting import reasons
+
+
+@dataclass(frozen=True)
+class Split:
+    op: str
+    reason: str
+    remedy: str
+    unit: str  # "node" for nodes that were left out, "edge" for edges into a node of this type
+
+
+def find_splits(report: Report) -> list[tuple[Split, int]]:
+    """Each cause with its count, most frequent first."""
+    counts: Counter[Split] = Counter()
+    for graph in report.graphs:
+        for group in graph.left_out:
+            if group.between_count:
+                split = Split(group.op, group.detail, reasons.left_out_remedy(group), "node")
+                counts[split] += group.between_count
+        for cut in graph.cuts:
+            if cut.reason in reasons.SPLITTING_EDGE_REASONS:
+                words, remedy = reasons.edge_words(cut.reason), reasons.edge_remedy(cut.reason)
+                counts[Split(cut.op, words, remedy, "edge")] += cut.count
+    return sorted(counts.items(), key=lambda item: (-item[1], item[0].op, item[0].reason))

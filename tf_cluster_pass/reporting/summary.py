@@ -1,0 +1,149 @@
+"""A Report as a few short tables. They stay short however many clusters there are."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from tf_cluster_pass.errors import shape_text
+from tf_cluster_pass.protos.report_pb2 import ClusterReport, DeviceReport, Report, Timing
+from tf_cluster_pass.reporting.splits import find_splits
+from tf_cluster_pass.reporting.text import (
+    counted,
+    duration,
+    listed,
+    printable,
+    shorten,
+    table,
+)
+from tf_cluster_pass.units import format_size
+
+MAX_CLUSTER_ROWS = 10
+MAX_SPLIT_ROWS = 5
+_BAR_WIDTH = 20
+_NAME_WIDTH = 36
+
+
+def summary(report: Report, *, splits: bool = True) -> str:
+    """The clusters, each device's memory and, with `splits`, what splits the model most."""
+    sections = [
+        _heading(report),
+        _clusters(report),
+        _engines(report),
+        _devices(report.devices),
+        _figures(report),
+        _splits(report) if splits else [],
+    ]
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def device_list(devices: Sequence[DeviceReport]) -> str:
+    rows = [["Device", "Memory", "Kept free", "From"]]
+    for device in devices:
+        sizes = map(format_size, (device.capacity_bytes, device.headroom_bytes))
+        rows.append([device.name, *sizes, device.capacity_source])
+    return "\n".join(table(rows, right={1, 2}))
+
+
+def totals(report: Report) -> str:
+    """As in "2 clusters hold 480 of 500 nodes"."""
+    clusters = [cluster for graph in report.graphs for cluster in graph.clusters]
+    held = sum(len(cluster.nodes) for cluster in clusters)
+    nodes = counted(sum(graph.node_count for graph in report.graphs), "node")
+    if not clusters:
+        return f"no clusters among {nodes}"
+    verb = "holds" if len(clusters) == 1 else "hold"
+    return f"{counted(len(clusters), 'cluster')} {verb} {held:,} of {nodes}"
+
+
+def timings_text(timings: Sequence[Timing]) -> str:
+    return ", ".join(
+        f"{timing.backend} {'refused' if timing.rejected else duration(timing.seconds)}"
+        for timing in timings
+    )
+
+
+def _heading(report: Report) -> list[str]:
+    lines = [f"{report.model}: {totals(report)}"]
+    if report.inputs:
+        shapes = [f"{given.name} {shape_text(given.shape)}" for given in report.inputs]
+        lines.append(f"Planned for {listed(shapes, 3)}")
+    return [printable(line) for line in lines]
+
+
+def _clusters(report: Report) -> list[str]:
+    found = [(cluster, graph) for graph in report.graphs for cluster in graph.clusters]
+    if not found:
+        return []
+    by_size = sorted(found, key=lambda pair: (-len(pair[0].nodes), pair[0].id))
+    shown, rest = by_size[:MAX_CLUSTER_ROWS], by_size[MAX_CLUSTER_ROWS:]
+    rows = [["Cluster", "Nodes", "Weights", "Device", "Back end", "Graph"]]
+    for cluster, graph in sorted(shown, key=lambda pair: pair[0].id):
+        weights = format_size(cluster.weight_bytes) if report.devices else "-"
+        where = [cluster.device or "any", cluster.backend or "none"]
+        name = shorten(graph.name, _NAME_WIDTH)
+        rows.append([str(cluster.id), f"{len(cluster.nodes):,}", weights, *where, name])
+    lines = table(rows, right={0, 1, 2})
+    if rest:
+        nodes = counted(sum(len(cluster.nodes) for cluster, _ in rest), "node")
+        lines.append(f"and {counted(len(rest), 'smaller cluster')} with {nodes}; --html shows all")
+    return lines
+
+
+def _engines(report: Report) -> list[str]:
+    clusters: list[ClusterReport] = [c for graph in report.graphs for c in graph.clusters]
+    timed = sorted((c for c in clusters if c.timings), key=lambda c: -len(c.nodes))
+    lines = [f"Cluster {c.id}: {timings_text(c.timings)}" for c in timed[:MAX_SPLIT_ROWS]]
+    if report.timings:
+        lines.append(f"Whole model: {timings_text(report.timings)}")
+    fallbacks = Counter(c.fallback_reason for c in clusters if c.fallback_reason)
+    lines += [
+        f"{counted(count, 'cluster')} left to TensorFlow: {shorten(reason, 200)}"
+        for reason, count in fallbacks.most_common(MAX_SPLIT_ROWS)
+    ]
+    return [printable(line) for line in lines]
+
+
+def _devices(devices: Sequence[DeviceReport]) -> list[str]:
+    if not devices:
+        return []
+    rows = [["Device", "Weights", "Peak", "Budget", "# weights  = the rest", "", "Budget from"]]
+    for device in devices:
+        sizes = map(format_size, (device.weight_bytes, device.peak_bytes, device.capacity_bytes))
+        share = f"{device.peak_bytes / device.capacity_bytes:.0%}" if device.capacity_bytes else "-"
+        source = device.capacity_source
+        if device.headroom_bytes:
+            source += f"; {format_size(device.headroom_bytes)} kept free"
+        rows.append([device.name, *sizes, _bar(device), share, source])
+    return table(rows, right={1, 2, 3, 5})
+
+
+def _bar(device: DeviceReport) -> str:
+    def cells(size: int) -> int:
+        exact = _BAR_WIDTH * size / max(device.capacity_bytes, 1)
+        return min(_BAR_WIDTH, max(round(exact), 1 if size else 0))
+
+    used = ("#" * cells(device.weight_bytes)).ljust(cells(device.peak_bytes), "=")
+    is_over = device.peak_bytes + device.headroom_bytes > device.capacity_bytes
+    return f"[{used.ljust(_BAR_WIDTH, '.')}{'>' if is_over else ']'}"
+
+
+def _figures(report: Report) -> list[str]:
+    lines = []
+    if report.transfer_bytes:
+        lines.append(f"Sent between devices in one call: {format_size(report.transfer_bytes)}")
+    if report.HasField("largest_batch_size"):
+        lines.append(f"Largest batch size that fits: {report.largest_batch_size:,}")
+    if report.failure:
+        lines.append("The model does not fit. This plan is the nearest miss.")
+    return lines
+
+
+def _splits(report: Report) -> list[str]:
+    rows = [
+        [counted(count, split.unit), shorten(split.op, _NAME_WIDTH), split.reason]
+        for split, count in find_splits(report)[:MAX_SPLIT_ROWS]
+    ]
+    if not rows:
+        return ["What splits this model most: nothing."]
+    return ["What splits this model most:", *(f"  {line}" for line in table(rows, right={0}))]
