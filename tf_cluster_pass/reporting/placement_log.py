@@ -15,6 +15,7 @@ from typing import TextIO
 
 from tf_cluster_pass.protos import report_pb2
 from tf_cluster_pass.protos.report_pb2 import EdgeCount, EdgeReason, GraphReport, LeftOut, Report
+from tf_cluster_pass.reporting.text import printable
 
 _IMPLICIT_NODES = {"_SOURCE": "NoOp", "_SINK": "NoOp"}
 _NGRAPH_REASONS = ("NOTANOP", "UNSUPPORTED", "DEADNESS", "SAMECLUSTER", "STATICINPUT", "PATHEXISTS")
@@ -53,13 +54,6 @@ def _write(stream: TextIO | None, lines: Iterable[str]) -> None:
         stream.flush()
 
 
-def _plain(text: str) -> str:
-    """Text from a model, unable to start a line, add a column or steer a terminal."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
 def _marking_lines(graph: GraphReport) -> Iterator[str]:
     yield ""
     yield "=============New sub-graph logs============="
@@ -73,7 +67,7 @@ def _histogram_line(graph: GraphReport, title: str) -> str:
         if _HISTOGRAM_OF.get(group.reason, "Op_not_supported") == title:
             counts[group.op] += len(group.nodes)
     falling = sorted(counts.items(), key=lambda item: (-item[1], item[0]))
-    histogram = ",".join(f" {_plain(op)} -> {count}" for op, count in falling)
+    histogram = ",".join(f" {printable(op)} -> {count}" for op, count in falling)
     return f"NGTF_SUMMARY: {title}: {histogram or 'None'}"
 
 
@@ -82,7 +76,7 @@ def _edge_lines(graph: GraphReport) -> Iterator[str]:
     for edge in graph.edges:
         source = f"{edge.source}<{ops[edge.source]}>[{edge.source_output}]"
         target = f"{edge.target}<{ops[edge.target]}>[{edge.target_input}]"
-        yield _plain(f"NONCONTRACTION: {EdgeReason.Name(edge.reason)}: {source} -> {target}")
+        yield printable(f"NONCONTRACTION: {EdgeReason.Name(edge.reason)}: {source} -> {target}")
 
 
 def _reason_lines(graph: GraphReport) -> Iterator[str]:
@@ -138,7 +132,7 @@ def _cluster_lines(graph: GraphReport) -> Iterator[str]:
         yield f"OP_placement:\tHost\t{name} ({op})"
     for node in sorted(graph.nodes, key=lambda node: (node.HasField("cluster"), node.cluster)):
         place = f"nGraph[{node.cluster}]" if node.HasField("cluster") else "Host"
-        yield f"OP_placement:\t{place}\t{_plain(node.name)} ({_plain(node.op)})"
+        yield f"OP_placement:\t{place}\t{printable(node.name)} ({printable(node.op)})"
     yield ""
     yield "=============Ending sub-graph logs============="
 
@@ -148,10 +142,10 @@ def _percent(part: int, whole: int) -> int:
 
 
 def _own_lines(graph: GraphReport) -> Iterator[str]:
-    yield _plain(f"TCP_GRAPH: {graph.name}")
+    yield printable(f"TCP_GRAPH: {graph.name}")
     for cluster in graph.clusters:
         device, backend = cluster.device or "any", cluster.backend or "none"
-        yield _plain(f"TCP_CLUSTER: nGraph[{cluster.id}]: device {device}, backend {backend}")
+        yield printable(f"TCP_CLUSTER: nGraph[{cluster.id}]: device {device}, backend {backend}")
     for edge in graph.edges:
         if edge.reason == report_pb2.DEADNESS:
             evidence = f"{edge.source_predicate} against {edge.target_predicate}"
@@ -160,12 +154,12 @@ def _own_lines(graph: GraphReport) -> Iterator[str]:
         else:
             continue
         ends = f"{edge.source} -> {edge.target}"
-        yield _plain(f"TCP_{EdgeReason.Name(edge.reason)}: {ends}: {evidence}")
+        yield printable(f"TCP_{EdgeReason.Name(edge.reason)}: {ends}: {evidence}")
 
 
 def _device_lines(report: Report) -> Iterator[str]:
     for device in report.devices:
-        yield _plain(
+        yield printable(
             f"TCP_MEMORY: {device.name}: weights {device.weight_bytes} bytes, "
             f"peak {device.peak_bytes} bytes, capacity {device.capacity_bytes} bytes"
         )

@@ -1,0 +1,188 @@
+"""The live pass as users see it: on, off, and its recent reports.
+
+A plugin cannot be unregistered, so "off" is a flag. Settings are resolved for each graph, because
+programs written for ngraph-bridge set its variables as they go. Importing this module does not
+import TensorFlow.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import threading
+from collections import deque
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from absl import logging
+
+from tf_cluster_pass.backends.registry import engines_for
+from tf_cluster_pass.errors import BadInputError, DoesNotFitError
+from tf_cluster_pass.runtime import ngraph
+from tf_cluster_pass.runtime.live_pause import is_paused, paused
+from tf_cluster_pass.runtime.native import UnavailableError
+from tf_cluster_pass.runtime.plugin import Item, Plugin
+
+if TYPE_CHECKING:
+    from tf_cluster_pass.reporting import Report
+    from tf_cluster_pass.tf_internals import ConfigProto
+
+MAX_REPORTS = 32
+
+_NGRAPH_OPTIMIZERS = ("ngraph-optimizer", "ovtf-optimizer")
+
+_is_on: bool | None = None  # None until the user has said
+_reports: deque[Report] = deque(maxlen=MAX_REPORTS)
+_registering = threading.Lock()
+
+
+@dataclass(frozen=True)
+class _Restore(AbstractContextManager[None]):
+    """Leaving its block puts the pass back as it was before `enable`."""
+
+    was_on: bool | None
+    options: Mapping[str, Any]
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, *exception: object) -> None:
+        _set_state(self.was_on, self.options)
+
+
+def enable(config: Any = None, **options: Any) -> AbstractContextManager[None]:
+    """Runs the pass on each graph that TensorFlow runs for the first time from now on.
+
+    It takes the keywords of `rewrite`, and replaces those of an earlier call. As
+    `with enable(...):` it lasts until the end of the block. It holds for every thread.
+    """
+    restore = _Restore(_is_on, ngraph.live_options())
+    options = lasting_options(config, **options)
+    engines_for(ngraph.resolve_settings(**options).backend)
+    # Now, so that the user's first call does not wait for it.
+    importlib.import_module("tf_cluster_pass.runtime.live_graph")
+    switch_on(options)
+    return restore
+
+
+def disable() -> None:
+    """Leaves new graphs alone. Those that have already run keep what the pass did to them."""
+    _set_state(False, {})
+
+
+def is_enabled() -> bool:
+    """Whether the next new graph goes through the pass."""
+    return bool(_is_on) and not ngraph.resolve_settings(**ngraph.live_options()).disable
+
+
+def reports() -> list[Report]:
+    """The reports of the last 32 graphs that the live pass planned, oldest first."""
+    return list(_reports.copy())
+
+
+def update_config(config: ConfigProto) -> ConfigProto:
+    """Edits a Session's config so that all of its graphs go through the pass, and returns it.
+
+    It also enables the pass, unless `enable` or `disable` has been called.
+    """
+    from tf_cluster_pass.tf_internals import ConfigProto, RewriterConfig
+
+    if not isinstance(config, ConfigProto):
+        raise BadInputError(
+            f"update_config: expected a tf.compat.v1.ConfigProto, got {type(config).__name__}.",
+            hint="call update_config(tf.compat.v1.ConfigProto()).",
+        )
+    options = config.graph_options.rewrite_options
+    options.disable_meta_optimizer = False
+    options.use_plugin_optimizers = RewriterConfig.ON
+    options.min_graph_nodes = -1
+    for position in reversed(range(len(options.custom_optimizers))):
+        if options.custom_optimizers[position].name in _NGRAPH_OPTIMIZERS:
+            del options.custom_optimizers[position]
+    if _is_on is None:
+        enable()
+    return config
+
+
+def lasting_options(config: Any = None, **options: Any) -> dict[str, Any]:
+    """The options, checked, and in a form that holds after the program changes its folder."""
+    settings = ngraph.resolve_settings(config, **options)
+    options = {"config": config, **options}
+    for keyword in ("config", "dump_dir", "cache_dir"):
+        if isinstance(options.get(keyword), str | os.PathLike):
+            options[keyword] = os.path.abspath(os.path.expanduser(options[keyword]))
+    if options.get("inputs") is not None:
+        options["inputs"] = settings.inputs
+    return options
+
+
+def switch_on(options: Mapping[str, Any]) -> None:
+    with _registering:
+        is_registered = _register()
+    _set_state(is_registered, options if is_registered else {})
+
+
+def _set_state(is_on: bool | None, options: Mapping[str, Any]) -> None:
+    global _is_on
+    ngraph.set_live_options(options)
+    _is_on = is_on
+
+
+@cache  # a second registration would abort the process
+def _register() -> bool:
+    """Whether the plugin can see any graph. If not all, one warning says why."""
+    tf = importlib.import_module("tensorflow")
+    advice = "Use tf_cluster_pass.load or `tf-cluster-pass rewrite` for them instead."
+    try:
+        taken = Plugin(lambda: bool(_is_on) and not is_paused(), _rewrite).taken_types
+    except UnavailableError as error:
+        _warn(
+            f"The live pass cannot run on this build of TensorFlow {tf.__version__}: {error}. "
+            f"Graphs run as they are. {advice}"
+        )
+        return False
+    if taken:
+        types = " and ".join(taken)
+        _warn(
+            f"Another Grappler plugin is registered for {types}, and TensorFlow allows only one. "
+            f"Graphs that use only {types} run without the live pass. {advice}"
+        )
+    return "CPU" not in taken or (
+        "GPU" not in taken and bool(tf.config.list_physical_devices("GPU"))
+    )
+
+
+def _rewrite(item: Item) -> bytes | None:
+    """The graph to run in place of the item's, if any. The plugin warns of what this raises."""
+    from tf_cluster_pass.runtime import live_graph
+
+    try:
+        settings = ngraph.resolve_settings(**ngraph.live_options())
+    except BadInputError as error:
+        _warn_once(f"tf-cluster-pass leaves graphs as they are. {error}")
+        return None
+    if settings.disable or (item.is_data_function and not settings.data_functions):
+        return None
+    try:
+        with paused():
+            result = live_graph.process(item, settings, _warn_once)
+    except DoesNotFitError as error:
+        if error.report is not None:
+            _reports.append(error.report)
+        if not settings.strict:
+            raise
+        return live_graph.refuse(item, str(error))
+    if result is None:
+        return None
+    _reports.append(result.report)
+    return result.graph
+
+
+def _warn(text: str) -> None:
+    logging.warning("%s", text)
+
+
+_warn_once = cache(_warn)  # for what is the same in every graph

@@ -1,0 +1,204 @@
+"""A Grappler plugin in Python: hands each graph to one function, once, after the built-in passes.
+
+Grappler makes one optimizer for each device type in a graph, and calls each at the end of each of
+its iterations, two by default. Only a call of the last iteration counts: the built-in passes would
+otherwise fuse and replace nodes after we had clustered them.
+
+TensorFlow calls from any thread, also from inside our own tuning runs, so nothing here locks. No
+exception may leave a callback, because TensorFlow would then run an empty graph.
+"""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import itertools
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from types import FrameType
+from typing import Any
+
+from absl import logging
+
+from tf_cluster_pass.errors import ClusterPassError
+from tf_cluster_pass.runtime import native
+
+DEVICE_TYPES = ("CPU", "GPU")
+
+_SESSION_GRAPH = "tf_graph"  # Grappler's name for the graph of every Session
+_DEFAULT_ITERATIONS = 2
+_DEFAULT_MIN_NODES = 4  # on a smaller graph, Grappler starts no further iteration
+_EXIT_WAIT_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Item:
+    """A placed graph that TensorFlow is about to run."""
+
+    function: str  # its name; empty for the graph of a Session
+    graph: bytes  # a GraphDef
+    devices: tuple[str, ...]  # the full names of all that its runtime has
+    fetches: tuple[str, ...]
+    preserved: tuple[str, ...]  # nodes that are fed, fetched, or run for their effects
+    is_data_function: bool
+
+    @property
+    def label(self) -> str:
+        if self.function:
+            return self.function
+        more = ", ..." if len(self.fetches) > 3 else ""
+        return f"Session.run({', '.join(self.fetches[:3])}{more})"
+
+
+@dataclass
+class _Visit:
+    """What the optimizers of one graph share."""
+
+    item: int  # its address
+    calls: Counter[int] = field(default_factory=Counter)  # by optimizer
+    is_done: bool = False
+    interruption: object = None
+
+
+class Plugin:
+    """Registers itself for each free device type, for the life of the process."""
+
+    def __init__(self, is_on: Callable[[], bool], rewrite: Callable[[Item], bytes | None]) -> None:
+        self._grappler = native.Grappler()
+        self._is_on, self._rewrite = is_on, rewrite
+        self._visits: dict[
+            int, _Visit | int
+        ] = {}  # by optimizer; before its first call, its handle
+        self._is_closed = False
+        self.taken_types = tuple(filter(self._grappler.has_plugin, DEVICE_TYPES))
+        self._next_hook, sys.unraisablehook = sys.unraisablehook, self._on_escape
+        atexit.register(self._close)
+        numbers = itertools.count(1), itertools.count(1)
+        handles = map(self._visits.setdefault, *numbers)
+        # Two of the three run no bytecode, so no signal handler can raise inside them.
+        optimizer = native.Optimizer(
+            create=native.CreateFunction(partial(next, handles)),
+            optimize=native.OptimizeFunction(self._optimize),
+            destroy=native.DestroyFunction(self._visits.__delitem__),
+        )
+        for device_type in DEVICE_TYPES:
+            if device_type not in self.taken_types:
+                self._grappler.register(device_type, optimizer)
+
+    def _optimize(self, optimizer: int, source: int, item: int, target: int, status: int) -> None:
+        try:
+            graph = None
+            if not self._is_closed and self._is_on():
+                visit = self._count_call(optimizer, item)
+                if not visit.is_done and self._is_last_call(visit.calls[optimizer], source):
+                    visit.is_done = True
+                    graph = self._run(source, item, status)
+            if graph is None:
+                self._grappler.decline(status)
+            else:
+                self._grappler.answer(target, status, graph)
+        except BaseException as error:
+            self._give_up(error, optimizer, item, status)
+
+    def _count_call(self, optimizer: int, item: int) -> _Visit:
+        others = (
+            v for v in list(self._visits.values()) if isinstance(v, _Visit) and v.item == item
+        )
+        visit = self._visits[optimizer] = next(others, None) or _Visit(item)
+        visit.calls[optimizer] += 1
+        return visit
+
+    def _is_last_call(self, calls: int, source: int) -> bool:
+        from tf_cluster_pass.tf_internals import GraphDef
+
+        options = _rewrite_options(sys._getframe(1).f_back)
+        if calls >= (options.meta_optimizer_iterations or _DEFAULT_ITERATIONS):
+            return True
+        nodes = GraphDef.FromString(self._grappler.read(source)).node
+        return bool(len(nodes) < (options.min_graph_nodes or _DEFAULT_MIN_NODES))
+
+    def _run(self, source: int, item: int, status: int) -> bytes | None:
+        grappler = self._grappler
+        devices, name = grappler.devices_of(item), grappler.name_of(item)
+        if not devices:
+            # A library function's body, or a graph that a converter is freezing. It may run on
+            # one device only; if it gets a runtime of its own, it comes again, with devices.
+            return None
+        return self._rewrite(
+            Item(
+                function="" if name == _SESSION_GRAPH else name,
+                graph=grappler.read(source),
+                devices=tuple(devices),
+                fetches=tuple(grappler.fetches_of(item, status)),
+                preserved=tuple(grappler.preserved_in(item, status)),
+                # Among graphs with devices, only those of tf.data are marked like this.
+                is_data_function=not grappler.may_prune_state(item),
+            )
+        )
+
+    def _give_up(
+        self, error: BaseException, optimizer: int, item: int, status: int, *, reraise: bool = False
+    ) -> None:
+        self._grappler.decline(status)
+        visit = self._count_call(optimizer, item)
+        visit.is_done = True
+        if reraise or not isinstance(error, Exception):
+            visit.interruption = _raise_when_released(error)
+            reason = f"It was interrupted ({type(error).__name__})."
+        elif isinstance(error, ClusterPassError):
+            reason = str(error)
+        else:
+            reason = f"It failed with {type(error).__name__}: {error}"
+        name = self._grappler.name_of(item)
+        subject = "the graph of a Session" if name == _SESSION_GRAPH else ascii(name)
+        logging.warning("tf-cluster-pass left %s as it was. %s", subject, reason)
+
+    def _on_escape(self, unraisable: Any) -> None:
+        """Catches what a signal handler raises at a callback's first instruction, before `try`.
+
+        That is where Ctrl-C lands when it is pressed during Grappler's own passes.
+        """
+        traceback = unraisable.exc_traceback
+        if traceback is None or traceback.tb_frame.f_code is not self._optimize.__code__:
+            self._next_hook(unraisable)
+            return
+        arguments = (traceback.tb_frame.f_locals[name] for name in ("optimizer", "item", "status"))
+        self._give_up(unraisable.exc_value, *arguments, reraise=True)
+
+    def _close(self) -> None:
+        """Lets other threads leave Grappler. Python would end them there, and C++ would abort."""
+        self._is_closed = True
+        deadline = time.monotonic() + _EXIT_WAIT_SECONDS
+        while self._visits and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+
+def _rewrite_options(caller: FrameType | None) -> Any:
+    """Grappler's options for this graph: those of the calling Session, or of eager execution."""
+    import tensorflow as tf
+
+    from tf_cluster_pass.tf_internals import ConfigProto, eager_context
+
+    session = tf.compat.v1.Session
+    is_session = caller is not None and caller.f_globals.get("__name__") == session.__module__
+    holders = caller.f_locals.values() if caller and is_session else [eager_context.context_safe()]
+    kinds = (session, tf.compat.v1.InteractiveSession, eager_context.Context)
+    configs = (holder._config for holder in holders if isinstance(holder, kinds))
+    return (next(configs, None) or ConfigProto()).graph_options.rewrite_options
+
+
+def _raise_when_released(error: BaseException) -> object:
+    """An object whose release raises `error` in this thread, at its next Python instruction.
+
+    Grappler releases it with its optimizer, so the error arrives in the user's call.
+    """
+    # CPython takes a class, and calls it for the instance.
+    carrier = type(type(error).__name__, (type(error),), {"__new__": lambda _: error})
+    thread = ctypes.c_ulong(threading.get_ident())
+    send = partial(ctypes.pythonapi.PyThreadState_SetAsyncExc, thread, ctypes.py_object(carrier))
+    return type("Interruption", (), {"__del__": staticmethod(send)})()
