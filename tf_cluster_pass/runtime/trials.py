@@ -1,0 +1,153 @@
+"""Finds calls that the original model accepts, and repeats them on any copy of it.
+
+A model may have state, so a trial is a whole sequence of calls on one freshly loaded model. The
+sequence goes round all entries once for each range of values: what one signature writes, the
+others then read.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_cluster_pass.errors import UnsupportedGraphError
+from tf_cluster_pass.formats.model import Model
+from tf_cluster_pass.graph.program import Program
+from tf_cluster_pass.runtime.entries import Entry, one_by_one
+from tf_cluster_pass.runtime.examples import Array, example_families
+from tf_cluster_pass.runtime.execute import (
+    RUN_ERRORS,
+    Runner,
+    SessionRunner,
+    open_loaded,
+    open_session,
+)
+from tf_cluster_pass.settings import Settings
+
+Inputs = Mapping[str, Array]
+Outcome = Mapping[str, Array] | str  # a call's outputs, or why it failed
+
+_MAX_SINGLE_OUTPUTS = 200  # tried one by one when they fail together
+_MAX_REASON_LENGTH = 300
+
+
+@dataclass(frozen=True)
+class Trial:
+    tags: frozenset[str]  # of the MetaGraph
+    in_session: bool  # otherwise through tf.saved_model.load
+    checkpoint: Path | None = None  # for a copy that has none beside it
+    # None stands for reading the variables, which shows what the calls without outputs did.
+    calls: list[tuple[Entry | None, Inputs]] = field(default_factory=list)
+    expected: list[Outcome] = field(default_factory=list)
+    refused: dict[str, str] = field(default_factory=dict)  # why, by entry
+
+
+def record(
+    trial: Trial, model: Model, program: Program, entries: Sequence[Entry], settings: Settings
+) -> None:
+    """Fills in the trial from the original model."""
+    try:
+        with _open(trial, model) as runner:
+            failed = _record_rounds(trial, runner, program, entries, settings)
+            singles = [one for entry in failed for one in one_by_one(program.main, entry)]
+            _record_rounds(trial, runner, program, singles[:_MAX_SINGLE_OUTPUTS], settings)
+            if any(entry and entry.targets for entry, _ in trial.calls):
+                trial.calls.append((None, {}))
+                trial.expected.append(_run(runner, None, {}))
+    except RUN_ERRORS as error:
+        trial.calls.clear()
+        trial.expected.clear()
+        trial.refused.update(
+            {str(entry): f"it does not load: {reason(error)}" for entry in entries}
+        )
+
+
+def replay(trial: Trial, model: Model) -> list[Outcome]:
+    """The outcome of each of the trial's calls on `model`."""
+    try:
+        with _open(trial, model) as runner:
+            return [_run(runner, entry, inputs) for entry, inputs in trial.calls]
+    except RUN_ERRORS as error:
+        return [f"it does not load: {reason(error)}"] * len(trial.calls)
+
+
+def reason(error: BaseException) -> str:
+    """The gist of one of TensorFlow's errors, without its tracebacks and node stacks."""
+    text = str(getattr(error, "message", None) or error)
+    text = re.split(r"\n\s*\[\[", text)[0]
+    lines = [line.strip() for line in text.splitlines() if line.strip()] or [type(error).__name__]
+    gist = lines[-1] if "Detected at node" in text or "root error" in text else lines[0]
+    return re.sub(r"\{\{(?:function_)?node ([^}]*)\}\} ?", "", gist)[:_MAX_REASON_LENGTH]
+
+
+def _open(trial: Trial, model: Model) -> AbstractContextManager[Runner]:
+    if not trial.in_session:
+        return open_loaded(model)
+    for meta_graph in model.meta_graphs:
+        if model.saved_model_dir is None or set(meta_graph.meta_info_def.tags) == trial.tags:
+            return open_session(model, meta_graph, trial.checkpoint)
+    raise LookupError(f"it has no MetaGraph with the tags {sorted(trial.tags)}")
+
+
+def _record_rounds(
+    trial: Trial, runner: Runner, program: Program, entries: Sequence[Entry], settings: Settings
+) -> list[Entry]:
+    """Returns the entries that accept no inputs."""
+    families = [example_families(program, entry.step, settings) for entry in entries]
+    tried: list[list[Inputs]] = [[] for _ in entries]
+    reasons: dict[int, str] = {}
+    accepted = set()
+    for this_round in zip(*families, strict=True):
+        for position, (entry, family) in enumerate(zip(entries, this_round, strict=True)):
+            try:
+                for inputs in _untried(family, tried[position], position in accepted):
+                    outcome = _run(runner, entry, inputs)
+                    if not isinstance(outcome, str):
+                        trial.calls.append((entry, inputs))
+                        trial.expected.append(outcome)
+                        accepted.add(position)
+                        break
+                    reasons.setdefault(position, outcome)
+            except UnsupportedGraphError as error:
+                reasons.setdefault(position, error.problem)
+    failed = [position for position in range(len(entries)) if position not in accepted]
+    trial.refused.update({str(entries[position]): reasons[position] for position in failed})
+    return [entries[position] for position in failed]
+
+
+def _untried(family: Iterator[Inputs], tried: list[Inputs], has_run: bool) -> Iterator[Inputs]:
+    """Inputs that ran are worth running again, since state may have changed in between."""
+    for position, inputs in enumerate(family):
+        is_new = not any(
+            all(np.array_equal(inputs[name], earlier[name]) for name in inputs) for earlier in tried
+        )
+        if is_new or (has_run and position == 0):
+            tried.append(inputs)
+            yield inputs
+
+
+def _run(runner: Any, entry: Entry | None, inputs: Inputs) -> Outcome:
+    try:
+        if entry is None:
+            assert isinstance(runner, SessionRunner)
+            return runner.variables()
+        outputs: dict[str, Array] = runner.run(entry, inputs)
+    except RUN_ERRORS as error:
+        return reason(error)
+    for name in outputs.keys() & set(entry.summaries):
+        outputs[name] = _summary_numbers(outputs[name])
+    return outputs
+
+
+def _summary_numbers(serialized: Array) -> Array:
+    """A summary holds floats, which must not be compared as bytes."""
+    values = tf.compat.v1.Summary.FromString(serialized.item()).value
+    numbers = [(v.simple_value, v.histo.min, v.histo.max, v.histo.sum_squares) for v in values]
+    return np.array(numbers, dtype=np.float64).reshape(-1, 4)
