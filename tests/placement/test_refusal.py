@@ -1,0 +1,97 @@
+"""The four ways not to fit read differently, and their advice works."""
+
+import re
+from dataclasses import replace
+
+import pytest
+
+from tests.support.placing import MIB, chain, cpus, placed, tables
+from tf_cluster_pass.placement import fitting
+from tf_cluster_pass.placement.search.problem import Miss, Undecided
+from tf_cluster_pass.settings import Pin, Share
+from tf_cluster_pass.units import parse_size
+
+CASES = {
+    "total": (tables(384, 256, 256, 128), cpus(512, 256)),
+    "piece": (tables(600, 10), cpus(512, 512)),
+    "packing": (tables(6, 6, 6), cpus(10, 10)),
+}
+
+
+def test_too_little_in_total_gives_the_figures():
+    error = placed(*CASES["total"]).failure
+    assert (error.case, error.exit_status, error.devices_needed) == ("total", 3, 3)
+    assert (error.available_bytes, error.largest) == (768 * MIB, "table0")
+    assert 1024 * MIB <= error.weight_bytes < error.required_bytes < 1025 * MIB
+    lines = str(error).splitlines()
+    assert lines[0].endswith("the devices do not have enough memory to run this model.")
+    assert lines[1].startswith("  Required:   1.00 GiB (weights 1.00 GiB, activations ")
+    assert lines[2:5] == [
+        "  Available:  768 MiB on 2 devices (CPU:0 512 MiB, CPU:1 256 MiB, both from --device)",
+        "  Devices:    the model needs at least 3 devices of 512 MiB; 2 were given",
+        "  Largest:    table0, 384 MiB",
+    ]
+    assert lines[5].startswith("Try: add a device, or raise the budget of ")
+    assert lines[5].endswith("A smaller batch cannot help: the weights alone are too big.")
+
+
+def test_piece_larger_than_every_device_is_named_and_no_device_is_advised():
+    error = placed(*CASES["piece"]).failure
+    assert (error.case, error.largest, error.devices_needed) == ("piece", "table0", None)
+    assert error.required_bytes >= 600 * MIB > error.available_bytes == 512 * MIB
+    assert "add a device" not in str(error)
+    assert "add " not in placed(tables(600, 10), cpus(100, 100)).failure.hint
+
+
+def test_no_packing_says_that_the_total_is_enough():
+    error = placed(*CASES["packing"]).failure
+    assert (error.case, error.devices_needed) == ("packing", 3)
+    assert error.required_bytes < error.available_bytes
+    assert "enough memory in total" in str(error)
+
+
+def test_running_out_of_time_claims_no_proof(monkeypatch):
+    def give_up(problem, objective, time_limit):
+        assignment = problem.tasks.allowed.argmax(axis=1)
+        return Undecided(time_limit, Miss(assignment, problem.peaks(assignment), 1))
+
+    monkeypatch.setattr(fitting, "solve", give_up)
+    error = placed(*CASES["packing"]).failure
+    assert error.case == "undecided"
+    assert "ran out of time" in str(error) and "--search-seconds" in error.hint
+    assert "failed" not in str(error)
+
+
+@pytest.mark.parametrize("headroom", [None, Share(0.1)])
+@pytest.mark.parametrize("case", CASES)
+def test_raising_the_budgets_as_advised_makes_it_fit(case, headroom):
+    graph, devices = CASES[case]
+    hint = placed(graph, devices, headroom=headroom).failure.hint
+    raises = dict(re.findall(r"of (CPU:\d) by ([\d.]+ \w+)", hint))
+    raised = [replace(d, memory=d.memory + parse_size(raises.get(d.name, "0"))) for d in devices]
+    assert placed(graph, raised, headroom=headroom).failure is None
+
+
+def test_advised_batch_size_fits():
+    graph = chain(batch=None)
+    error = placed(graph, cpus(4, 4), batch_size=4096).failure
+    assert "at batch size 4096" in str(error)
+    advised = int(re.search(r"fits at batch size (\d+)", error.hint)[1])
+    assert placed(graph, cpus(4, 4), batch_size=advised).failure is None
+
+
+def test_budget_of_zero_is_refused_with_a_report():
+    result = placed(chain(), cpus(0))
+    assert (result.failure.case, result.failure.available_bytes) == ("total", 0)
+    assert result.reports["CPU:0"].peak_bytes == result.failure.required_bytes
+
+
+def test_pins_that_overfill_one_device_are_blamed():
+    error = placed(tables(6, 6), cpus(10, 100), pins=(Pin("table?", "CPU:0"),)).failure
+    assert error.case == "packing"
+    assert "keep 12 MiB on CPU:0, where 10 MiB can be used" in str(error)
+    assert "add a device" not in error.hint
+
+
+def test_sizes_that_round_alike_are_given_in_bytes():
+    assert "104,857,600 bytes on 1 device" in str(placed(tables(100), cpus(100)).failure)

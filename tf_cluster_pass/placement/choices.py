@@ -1,0 +1,212 @@
+"""The devices that are open to each group of nodes.
+
+A group starts with every device. Each rule narrows that, unless it would leave none, so a
+stronger rule comes earlier:
+
+1. The group's ops need kernels.
+2. The devices saved in the model hold. If they cannot be met, the group is left untouched, and
+   counted where TensorFlow's soft placement would put it.
+3. The config's allow and deny lists.
+4. The config's pins.
+5. A group that we may not move is counted where TensorFlow puts it.
+6. The host's CPU, when it is not among the devices, takes only what has nowhere else to go.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from tf_cluster_pass.analysis.kernels import has_kernels_for
+from tf_cluster_pass.arrays import BoolArray, IntArray, indices, ints, mask_of
+from tf_cluster_pass.errors import BadInputError
+from tf_cluster_pass.graph import ops
+from tf_cluster_pass.graph.kinds import Kind
+from tf_cluster_pass.placement import mobility
+from tf_cluster_pass.placement.devices import HOST, Device, host_device
+from tf_cluster_pass.placement.groups import Groups
+from tf_cluster_pass.placement.pins import NO_PIN, Pins, config_pins, model_pins
+from tf_cluster_pass.placement.sites import Sites
+from tf_cluster_pass.settings import Settings
+
+_CLEAR = "Pass --clear-devices to drop the model's own choices and plan these nodes too."
+
+
+@dataclass(frozen=True, eq=False)
+class Choices:
+    devices: Sequence[Device]  # the user's, then the host if it is not among them
+    listed_count: int  # how many are the user's
+    allowed: BoolArray  # [group, device], never empty for a group
+    is_written: BoolArray  # by group; the others are left as they are
+    pins: Pins  # the model's own
+    warnings: Sequence[str]
+
+
+def find_choices(
+    sites: Sites, groups: Groups, is_counted: BoolArray, listed: list[Device], settings: Settings
+) -> Choices:
+    """`is_counted` marks the groups that the memory plan holds."""
+    has_host = any(device.name == HOST for device in listed)
+    devices = listed if has_host else [*listed, host_device(settings)]
+    rules = _Rules(sites, groups, devices)
+    pins = model_pins(sites)
+    is_pinned = pins.first_by_group(groups) != NO_PIN
+    is_unknown = groups.holding(sites.where(lambda kind: kind.definition is None))
+    stays = groups.holding(mobility.staying_sites(sites, groups))
+
+    lacks_kernel = rules.narrow(rules.where_all(mobility.can_run))
+    is_stranded = rules.keep_model_pins(pins)
+    is_fixed = lacks_kernel | is_stranded
+    is_denied = rules.narrow(rules.where_all(mobility.is_permitted), ~(stays | is_fixed))
+    rules.refuse_denied(is_denied & is_counted & ~is_pinned)
+    is_fixed |= is_denied & ~is_pinned
+    is_sent = rules.follow_config_pins(settings, is_fixed | is_unknown)
+    stays &= ~is_sent
+    rules.narrow(np.array([has_kernels_for(device.type) for device in devices]), stays)
+    rules.leave_to_tensorflow(stays | is_fixed)
+    is_on_host = rules.narrow(np.arange(len(devices)) < len(listed))
+
+    rules.warn(lacks_kernel & is_counted, _NO_KERNEL)
+    rules.warn(is_on_host & is_counted & ~is_fixed & ~is_pinned, _ON_HOST)
+    rules.warn(is_on_host & is_counted & ~is_fixed & is_pinned, _PINNED_TO_HOST)
+    # A variable needs its device written out even so: a loader would choose one of its own.
+    has_variable = groups.holding(sites.where(lambda kind: kind.op in ops.VARIABLES))
+    is_written = ~is_fixed & (has_variable | ~stays)
+    warnings = [*_unchecked_types(listed), *rules.warnings]
+    return Choices(devices, len(listed), rules.allowed, is_written, pins, warnings)
+
+
+_NO_KERNEL = "None of the devices has a kernel for {nodes}, so TensorFlow chooses the device."
+_ON_HOST = f"{HOST} is added to the plan for {{nodes}}, which cannot move to the other devices."
+_PINNED_TO_HOST = f"{HOST} is added to the plan, because the model pins {{nodes}} to it. {_CLEAR}"
+_MISSING = (
+    "The model pins {nodes} to {device}, which is not among the devices. The pin is kept, so the "
+    f"model needs that device or soft placement, and the memory is counted on {{other}}. {_CLEAR}"
+)
+_CONFLICT = (
+    "The devices that the model gives {nodes} conflict with each other or lack a kernel, so these "
+    f"nodes are left as they are. {_CLEAR}"
+)
+_UNMET = (
+    'The pin "{pattern}" to {device} does not hold for {nodes}: an unknown op, a missing kernel, '
+    "an op list, a device saved in the model or an earlier pin keeps the node, or one that must "
+    "share its device, elsewhere."
+)
+
+
+def _unchecked_types(devices: Sequence[Device]) -> Iterator[str]:
+    for device_type in dict.fromkeys(device.type for device in devices if not device.allow_ops):
+        if not has_kernels_for(device_type):
+            yield (
+                f"This build of TensorFlow has no {device_type} kernels, so the plan assumes that "
+                f"a {device_type} runs every numeric op. Set allow_ops or deny_ops for the device, "
+                "or plan with the build that will run the model."
+            )
+
+
+class _Rules:
+    """The table of open devices, while the rules narrow it."""
+
+    def __init__(self, sites: Sites, groups: Groups, devices: Sequence[Device]) -> None:
+        self._sites, self._groups, self._devices = sites, groups, devices
+        self.allowed = np.ones((groups.count, len(devices)), dtype=np.bool_)
+        self.warnings: list[str] = []
+
+    def narrow(self, wish: BoolArray, among: BoolArray | None = None) -> BoolArray:
+        """Keeps the wished devices, in all groups or `among` some. Returns those that have none."""
+        among = np.ones(self._groups.count, dtype=np.bool_) if among is None else among
+        narrowed = self.allowed & wish
+        is_met = narrowed.any(axis=1)
+        self.allowed = np.where((is_met & among)[:, None], narrowed, self.allowed)
+        return np.asarray(among & ~is_met)
+
+    def where_all(self, test: Callable[[Device, Kind], bool]) -> BoolArray:
+        """[group, device]: whether every node of the group passes the test there."""
+        columns: dict[Device, BoolArray] = {}
+        alike = [Device(d.type, 0, "", 0, 1, d.allow_ops, d.deny_ops) for d in self._devices]
+        for device in dict.fromkeys(alike):
+            fails = ~self._sites.where(partial(test, device)) & self._sites.is_own
+            columns[device] = ~self._groups.holding(fails)
+        return np.stack([columns[device] for device in alike], axis=1)
+
+    def keep_model_pins(self, pins: Pins) -> BoolArray:
+        """Rule 2. Returns the groups whose pins cannot be met."""
+        admitted, pin_group = pins.admitted(self._devices), self._groups.of_site[pins.site]
+        wish = np.ones_like(self.allowed)
+        rows, columns = np.nonzero(~admitted[pins.name])
+        wish[pin_group[rows], columns] = False
+        is_stranded = self.narrow(wish)
+        if not is_stranded.any():
+            return is_stranded
+        # Soft placement gives up the device's type and number, and keeps its task.
+        tasks = replace(pins, names=[replace(name, type=None, index=None) for name in pins.names])
+        first = pins.first_by_group(self._groups)
+        self.narrow(admitted[first], is_stranded)
+        self.narrow(tasks.admitted(self._devices)[first], is_stranded)
+        self.leave_to_tensorflow(is_stranded)
+        if not self._sites.program.is_live:  # there, the devices are TensorFlow's own choice
+            self._warn_of_stranded(pins, is_stranded, indices(~admitted.any(axis=1)))
+        return is_stranded
+
+    def _warn_of_stranded(self, pins: Pins, is_stranded: BoolArray, missing: list[int]) -> None:
+        in_conflict = is_stranded.copy()
+        for number in missing:
+            asking = pins.site[pins.name == number]
+            in_conflict[self._groups.of_site[asking]] = False
+            other = self._devices[int(np.argmax(self.allowed[self._groups.of_site[asking[0]]]))]
+            nodes = self._sites.describe(mask_of(len(self._sites), asking.tolist()))
+            text = _MISSING.format(nodes=nodes, device=pins.names[number], other=other.name)
+            self.warnings.append(text)
+        self.warn(in_conflict, _CONFLICT)
+
+    def refuse_denied(self, is_denied: BoolArray) -> None:
+        if not is_denied.any():
+            return
+        members = self._groups.of_site == np.argmax(is_denied)
+        refusals = []
+        for device in (self._devices[d] for d in indices(self.allowed[np.argmax(is_denied)])):
+            refused = ~self._sites.where(partial(mobility.is_permitted, device)) & members
+            refusals.append(f"{device.name} refuses {self._sites.describe(refused)}")
+        raise BadInputError(
+            f"The op lists leave no device for part of the model: {'; '.join(refusals)}.",
+            hint="change allow_ops or deny_ops so that one device takes these ops.",
+        )
+
+    def follow_config_pins(self, settings: Settings, is_immovable: BoolArray) -> BoolArray:
+        """Rule 4. Returns the groups that a pin has sent to its device."""
+        pins, warnings = config_pins(self._sites, settings.pins, self._devices)
+        self.warnings += warnings
+        admitted, first = pins.admitted(self._devices), pins.first_by_group(self._groups)
+        is_asked = (first != NO_PIN) & ~is_immovable
+        is_sent = is_asked & ~self.narrow(admitted[first], is_asked)
+        self.leave_to_tensorflow(is_immovable & (first != NO_PIN))
+        is_unmet = ~(self.allowed[self._groups.of_site[pins.site]] & admitted[pins.name]).any(
+            axis=1
+        )
+        for number in np.unique(pins.name[is_unmet]).tolist():
+            unmet = mask_of(len(self._sites), pins.site[is_unmet & (pins.name == number)].tolist())
+            pin, nodes = settings.pins[number], self._sites.describe(unmet)
+            self.warnings.append(_UNMET.format(pattern=pin.pattern, device=pin.device, nodes=nodes))
+        return np.asarray(is_sent)
+
+    def leave_to_tensorflow(self, among: BoolArray) -> None:
+        """Keeps only the device that TensorFlow prefers: a local one, an accelerator, the first."""
+        order = _preference(self._devices)
+        preferred = order[np.argmax(self.allowed[among][:, order], axis=1)]
+        self.allowed[among] = preferred[:, None] == np.arange(len(self._devices))
+
+    def warn(self, concerned: BoolArray, text: str) -> None:
+        if concerned.any():
+            nodes = self._sites.describe(concerned[self._groups.of_site])
+            self.warnings.append(text.format(nodes=nodes))
+
+
+def _preference(devices: Sequence[Device]) -> IntArray:
+    names = [device.parsed for device in devices]
+    keys = [
+        (not n.is_local, n.type == "CPU", n.job or "", n.task or 0, n.index or 0) for n in names
+    ]
+    return ints(sorted(range(len(devices)), key=keys.__getitem__))

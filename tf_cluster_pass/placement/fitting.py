@@ -1,0 +1,151 @@
+"""Joins the memory model to the search: a Trace becomes a Problem, whose tasks are its ops."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tf_cluster_pass.arrays import BoolArray, FloatArray, IntArray, ints
+from tf_cluster_pass.placement.choices import Choices
+from tf_cluster_pass.placement.companions import join_companions
+from tf_cluster_pass.placement.devices import Device
+from tf_cluster_pass.placement.memory.estimate import Estimate, estimate
+from tf_cluster_pass.placement.memory.trace import NONE, Trace
+from tf_cluster_pass.placement.search.problem import (
+    Devices,
+    Fits,
+    Problem,
+    Result,
+    Tasks,
+    Tensors,
+)
+from tf_cluster_pass.placement.search.solver import solve
+from tf_cluster_pass.settings import Settings
+
+LOCAL_BYTES_PER_SECOND = 10e9  # PCI Express
+NETWORK_BYTES_PER_SECOND = 1.25e9  # 10 Gbit/s
+TRANSFER_SECONDS = 5e-6  # for a tensor of any size
+
+# When the total is already known to be too small, the search only looks for a near miss.
+_NEAR_MISS_SECONDS = 0.5
+
+
+@dataclass(frozen=True, eq=False)
+class Attempt:
+    """The search's answer, with what it was asked."""
+
+    trace: Trace
+    problem: Problem
+    result: Result
+
+    @property
+    def fits(self) -> bool:
+        return isinstance(self.result, Fits)
+
+    @property
+    def assignment(self) -> IntArray:
+        """Each op's device in the plan, or else in the nearest miss."""
+        return (self.result if isinstance(self.result, Fits) else self.result.nearest).assignment
+
+    @property
+    def loads(self) -> FloatArray:
+        if isinstance(self.result, Fits):
+            return self.result.loads
+        seconds = self.problem.tasks.time[np.arange(len(self.trace)), self.assignment]
+        return np.asarray(np.bincount(self.assignment, seconds, len(self.problem.devices)), float)
+
+
+class Fitter:
+    """Places the traces of one program. They differ only in their sizes."""
+
+    def __init__(
+        self, op_group: IntArray, choices: Choices, settings: Settings, engine_weight_copies: int
+    ) -> None:
+        self._op_group, self._settings = op_group, settings
+        self._engine_weight_copies = engine_weight_copies
+        self.listed = choices.devices[: choices.listed_count]
+        self._is_on_host = ~choices.allowed[:, : len(self.listed)].any(axis=1)[op_group]
+        self.devices: Sequence[Device] = choices.devices if self._is_on_host.any() else self.listed
+        self._allowed = choices.allowed[:, : len(self.devices)]
+        self.usable_bytes = ints([device.usable_bytes for device in self.devices])
+        self.available_bytes = sum(device.usable_bytes for device in self.listed)
+        self._latest: tuple[Trace, IntArray, Estimate] | None = None
+
+    def estimate(self, trace: Trace, assignment: IntArray) -> Estimate:
+        latest = self._latest
+        if latest is None or latest[0] is not trace or not np.array_equal(latest[1], assignment):
+            found = estimate(
+                trace,
+                assignment,
+                len(self.devices),
+                concurrency=self._settings.concurrency,
+                engine_weight_copies=self._engine_weight_copies,
+                gpus=[index for index, device in enumerate(self.devices) if device.type == "GPU"],
+            )
+            latest = self._latest = trace, assignment.copy(), found
+        return latest[2]
+
+    def required(self, trace: Trace) -> tuple[int, int]:
+        """The peak and the weights if one device ran it all. A split only adds copies to that."""
+        figures = []
+        for index in {device.type: i for i, device in enumerate(self.listed)}.values():
+            found = self.estimate(trace, np.where(self._is_on_host, len(self.listed), index))
+            figures.append((int(found.peak_bytes[index]), int(found.weight_bytes[index])))
+        return min(figures)
+
+    def fit(self, trace: Trace, seconds: float) -> Attempt:
+        """Tries each weight with all of its users, and if that fails, with its first user only."""
+        if len(self.devices) == 1:
+            return self._attempt(trace, self._op_group, self._allowed, seconds)
+        deadline = time.monotonic() + seconds
+        loose = join_companions(trace, self._op_group, self._allowed, with_every_user=False)
+        if self.required(trace)[0] > self.available_bytes:
+            return self._attempt(trace, *loose, min(seconds, _NEAR_MISS_SECONDS))
+        tight = join_companions(trace, self._op_group, self._allowed, with_every_user=True)
+        if not np.array_equal(tight[0], loose[0]):
+            attempt = self._attempt(trace, *tight, seconds / 2)
+            if attempt.fits:
+                return attempt
+        return self._attempt(trace, *loose, max(seconds / 2, deadline - time.monotonic()))
+
+    def _attempt(
+        self, trace: Trace, group: IntArray, allowed: BoolArray, seconds: float
+    ) -> Attempt:
+        resident = np.zeros(len(trace), dtype=np.int64)
+        np.add.at(resident, trace.weight_op, trace.weight_bytes)
+        speeds = np.array([device.speed for device in self.devices])
+        tasks = Tasks(
+            resident=resident,
+            transient=trace.op_floor_bytes,
+            time=trace.op_seconds[:, None] / speeds,
+            allowed=allowed[group],
+            group=group,
+        )
+        problem = Problem(
+            tasks,
+            self._tensors(trace),
+            Devices(self.usable_bytes, self._is_spill()),
+            peaks=lambda assignment: self.estimate(trace, assignment).peak_bytes,
+        )
+        return Attempt(trace, problem, solve(problem, self._settings.strategy, time_limit=seconds))
+
+    def _tensors(self, trace: Trace) -> Tensors:
+        is_local = all(device.parsed.is_local for device in self.devices)
+        usual = LOCAL_BYTES_PER_SECOND if is_local else NETWORK_BYTES_PER_SECOND
+        seconds = TRANSFER_SECONDS + trace.tensor_bytes / (self._settings.link_bandwidth or usual)
+        return Tensors(
+            producer=trace.tensor_op,
+            size=np.where(trace.tensor_weight == NONE, trace.tensor_bytes, 0),
+            transfer_time=seconds * trace.op_repeats[trace.tensor_op],
+            use_tensor=trace.read_tensor,
+            use_task=trace.read_op,
+        )
+
+    def _is_spill(self) -> BoolArray:
+        """Accelerators fill first. A host that the user did not list is never sought out."""
+        is_cpu = np.array([device.type == "CPU" for device in self.devices])
+        is_unlisted = np.arange(len(self.devices)) >= len(self.listed)
+        return np.asarray(is_unlisted | (is_cpu & ~is_cpu.all()))

@@ -1,0 +1,112 @@
+"""The devices that the user has asked for: in the model itself, and by pattern in the config."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import translate
+
+import numpy as np
+
+from tf_cluster_pass.arrays import BoolArray, IntArray, indices, intern, ints
+from tf_cluster_pass.device_names import DeviceName, parse_device
+from tf_cluster_pass.errors import BadInputError, MalformedGraphError
+from tf_cluster_pass.placement.devices import Device
+from tf_cluster_pass.placement.groups import Groups
+from tf_cluster_pass.placement.sites import Sites
+from tf_cluster_pass.settings import Pin
+
+NO_PIN = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Pins:
+    """Site `site[i]` asks for `names[name[i]]`. A site may ask for several, or for none."""
+
+    names: Sequence[DeviceName]
+    site: IntArray
+    name: IntArray
+    own: IntArray  # by site: the name that it asks for itself, not through a caller, or NO_PIN
+
+    def admitted(self, devices: Sequence[Device]) -> BoolArray:
+        """[name, device], with a last row for NO_PIN that admits every device."""
+        names = [*self.names, DeviceName()]
+        return np.array([[name.admits(device.parsed) for device in devices] for name in names])
+
+    def first_by_group(self, groups: Groups) -> IntArray:
+        """The earliest of the names that each group asks for, or NO_PIN."""
+        first = np.full(groups.count, len(self.names), dtype=np.int64)
+        np.minimum.at(first, groups.of_site[self.site], self.name)
+        return np.where(first == len(self.names), NO_PIN, first)
+
+
+def model_pins(sites: Sites) -> Pins:
+    program = sites.program
+    texts = [text for graph in sites.graphs for text in graph.devices]
+    objects = program.meta_graph.object_graph_def.nodes
+    for saved, handle in program.variables.items():
+        site = sites.start[program.main.name] + handle
+        texts[site] = texts[site] or objects[saved].variable.device
+    number, distinct = intern(texts)
+    parsed = [_parsed(text, number, position, sites) for position, text in enumerate(distinct)]
+    renumbered, names = intern([DeviceName(), *parsed])  # so the empty name becomes NO_PIN
+    return _with_inherited(sites, names[1:], renumbered[1:][number] - 1)
+
+
+def _parsed(text: str, number: IntArray, position: int, sites: Sites) -> DeviceName:
+    try:
+        return parse_device(text)
+    except BadInputError as error:
+        graph, node = sites.locate(int(np.argmax(number == position)))
+        raise MalformedGraphError(
+            f"Node {graph.describe(node)} has a bad device. {error.problem}",
+            node=graph.names[node],
+            hint="pass --clear-devices to drop the devices that are saved in the model.",
+        ) from None
+
+
+def config_pins(
+    sites: Sites, pins: Sequence[Pin], devices: Sequence[Device]
+) -> tuple[Pins, list[str]]:
+    """The config's pins, one name for each, and a warning for each that matches nothing."""
+    own = np.full(len(sites), NO_PIN, dtype=np.int64)
+    node_names = [name for graph in sites.graphs for name in graph.names] if pins else []
+    warnings = []
+    for number, pin in enumerate(pins):
+        if not any(parse_device(pin.device).admits(device.parsed) for device in devices):
+            raise BadInputError(
+                f'The pin "{pin.pattern}" asks for {pin.device}: expected one of the devices '
+                f"{', '.join(device.name for device in devices)}.",
+                hint=f"add the device, as in --device {pin.device}=8GiB, or change the pin.",
+            )
+        matches = _matching(pin.pattern, node_names)
+        own[matches & (own == NO_PIN)] = number
+        if not matches.any() and not sites.program.is_live:  # there, it may be for another graph
+            nested = f"*/{pin.pattern}"
+            advice = f' Did you mean "{nested}"?' if _matching(nested, node_names).any() else ""
+            warnings.append(f'The pin "{pin.pattern}" matches the name of no node.{advice}')
+    return _with_inherited(sites, [parse_device(pin.device) for pin in pins], own), warnings
+
+
+def _matching(pattern: str, names: Sequence[str]) -> BoolArray:
+    match = re.compile(translate(pattern)).match
+    return np.array([match(name) is not None for name in names], dtype=np.bool_)
+
+
+def _with_inherited(sites: Sites, names: Sequence[DeviceName], own: IntArray) -> Pins:
+    """As in TensorFlow, a call's device also holds for the nodes of its bodies that have none."""
+    pinned = ints(indices(own != NO_PIN))
+    site, name = [pinned], [own[pinned]]
+    inherited: dict[str, set[int]] = {}
+    for graph in sites.graphs if len(pinned) else ():  # callers come first
+        start, from_callers = sites.start[graph.name], inherited.get(graph.name, set())
+        for number in sorted(from_callers):
+            site.append(start + ints(indices(own[start : start + graph.own_count] == NO_PIN)))
+            name.append(np.full(len(site[-1]), number, dtype=np.int64))
+        for call in sites.program.calls[graph.name]:
+            number = int(own[start + call.node])
+            for body in call.bodies:
+                passed_on = from_callers if number == NO_PIN else {number}
+                inherited.setdefault(body, set()).update(passed_on)
+    return Pins(names, np.concatenate(site), np.concatenate(name), own)

@@ -1,0 +1,79 @@
+"""From each group's device to what each node is said to run on, and what is written into it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from tf_cluster_pass.arrays import IntArray
+from tf_cluster_pass.device_names import DeviceName
+from tf_cluster_pass.graph.kinds import RESOURCE, VARIANT
+from tf_cluster_pass.placement.choices import Choices
+from tf_cluster_pass.placement.devices import HOST, Device
+from tf_cluster_pass.placement.groups import Groups
+from tf_cluster_pass.placement.pins import NO_PIN
+from tf_cluster_pass.placement.sites import Sites
+
+_LEFT_ALONE = -1  # as an index, it picks the empty name at the end of a table
+
+
+class Requests:
+    def __init__(self, sites: Sites, groups: Groups, choices: Choices, device: IntArray) -> None:
+        """`device` is by group."""
+        self._sites, self._choices = sites, choices
+        self._specs = [*(_spec(d, sites.program.is_live) for d in choices.devices), ""]
+        self._device = np.where(choices.is_written, device, _LEFT_ALONE)[groups.of_site]
+        _place_spanning_calls(sites, groups, choices, self._device)
+
+        pins = choices.pins
+        names = np.array([*(device.name for device in choices.devices), ""], dtype=object)
+        pin_names = np.array([*map(str, pins.names), ""], dtype=object)
+        pin = np.where(pins.own != NO_PIN, pins.own, pins.first_by_group(groups)[groups.of_site])
+        labels = np.where(self._device == _LEFT_ALONE, pin_names[pin], names[self._device])
+        is_kept = (labels == pin_names[pins.own]) | sites.where(lambda k: k.definition is None)
+        requests = np.array(self._specs, dtype=object)[self._device]
+        # A pin that stands only in the object graph has to reach the top-level graph too.
+        for handle in sites.program.variables.values():
+            if not sites.program.main.devices[handle]:
+                is_kept[sites.start[sites.program.main.name] + handle] = False
+        self.devices: list[str] = labels.tolist()  # by site
+        self.requests: list[str] = np.where(is_kept, "", requests).tolist()
+
+    def of_variables(self) -> dict[int, str]:
+        """What to write into the variables of a TF2 object graph."""
+        program, requests = self._sites.program, {}
+        is_any_written = bool(self._choices.is_written.any())
+        for saved, holder in enumerate(program.meta_graph.object_graph_def.nodes):
+            if saved in program.variables:
+                site = self._sites.start[program.main.name] + program.variables[saved]
+                requests[saved] = self._specs[self._device[site]]
+            elif holder.HasField("variable") and not holder.variable.device and is_any_written:
+                requests[saved] = f"/device:{HOST}"  # no graph shows it, so no op was moved for it
+        return {saved: request for saved, request in requests.items() if request}
+
+
+def _spec(device: Device, is_live: bool) -> str:
+    """Grappler runs after TensorFlow's placer, so a live graph needs names in full."""
+    name = device.parsed
+    if is_live:
+        whole = DeviceName(name.job or "localhost", name.replica or 0, name.task or 0)
+        name = replace(whole, type=name.type, index=name.index)
+    return name.spec
+
+
+def _place_spanning_calls(sites: Sites, groups: Groups, choices: Choices, device: IntArray) -> None:
+    """A call that spans devices gets one only if all of its work is there, to join a cluster."""
+    is_alone = np.bincount(groups.of_site)[groups.of_site] == 1
+    is_free = groups.is_spanning & is_alone
+    device[is_free] = _LEFT_ALONE
+    is_work = sites.is_own | sites.where(lambda k: {RESOURCE, VARIANT} & {*k.inputs, *k.outputs})
+    used: dict[str, set[int]] = {}
+    for graph in reversed(sites.graphs):  # callees come first
+        span = sites.span(graph)
+        for call in sites.program.calls[graph.name]:
+            site = span.start + call.node
+            first, *others = set().union(*(used[body] for body in call.bodies)) or {_LEFT_ALONE}
+            if is_free[site] and not others and choices.allowed[groups.of_site[site], first]:
+                device[site] = first
+        used[graph.name] = set(np.unique(device[span][is_work[span]]).tolist())
