@@ -44,7 +44,7 @@ def _parse_size(text: str, expected: str) -> int:
     size = Fraction(match["number"])
     if match["prefix"]:
         size *= (1024 if match["binary"] else 1000) ** (_PREFIXES.index(match["prefix"]) + 1)
-    elif size.denominator != 1:
+    elif size < 1024 and size.denominator != 1:
         # "0.8" is a share or has lost its unit. It never means no memory at all.
         raise BadInputError(f'expected {expected}, got "{text}": a fraction with no unit.')
     if size > MAX_BYTES:

@@ -18,6 +18,7 @@ from tf_cluster_pass.settings import DeviceSetting, Pin
 _DEVICE_EXAMPLE = 'a device and its memory, such as "GPU:0=8GiB"'
 _PIN_EXAMPLE = 'a pattern and a device, such as "encoder/*=GPU:0"'
 _CLUSTER_EXAMPLE = '"host:port,host:port", or JSON such as {"worker": ["host:port"]}'
+_TF_CONFIG_KEYS = {"cluster", "task", "environment", "rpc_layer"}
 _ADDRESS = re.compile(r"(?:[\w.-]+|\[[0-9a-fA-F:.]+\]):([0-9]{1,5})", re.ASCII)
 _JOB = re.compile(r"[A-Za-z][\w-]*", re.ASCII)
 
@@ -109,7 +110,7 @@ def cluster(value: Any) -> dict[str, tuple[str, ...]]:
             raise values.unexpected(_CLUSTER_EXAMPLE, value, " It is not valid JSON.") from None
     if not isinstance(value, Mapping):
         value = {"worker": value}
-    elif isinstance(value.get("cluster"), Mapping) or isinstance(value.get("task"), Mapping):
+    elif value.keys() & _TF_CONFIG_KEYS:
         value = value.get("cluster", {})
     if not isinstance(value, Mapping):
         raise values.unexpected(_CLUSTER_EXAMPLE, value)

@@ -23,7 +23,7 @@ from tf_cluster_pass.settings import Settings
 def resolve(
     config: Config | AnyPath | None = None, *, spelled_as_flags: bool = False, **keywords: Any
 ) -> Settings:
-    """A keyword of None is not given. `spelled_as_flags` makes messages say --flag, not keyword=."""
+    """A keyword of None is not given. With `spelled_as_flags`, messages name the flags."""
     _check_keywords(keywords)
     given = {keyword: value for keyword, value in keywords.items() if value is not None}
     chosen = _from_config(config)
@@ -65,7 +65,7 @@ def _from_config(config: Config | AnyPath | None) -> dict[str, Any]:
 
 
 def _parse(keyword: str, value: object, source: str, origin: str = "") -> Any:
-    """`source` names the setting in errors. `origin` is what a device's budget is said to be from."""
+    """`source` names the setting in errors, and `origin` where a device's budget is from."""
     with values.about(f"Bad value for {source.removesuffix('=')}"):
         parsed = BY_KEYWORD[keyword].parser(value)
     if keyword == "devices":

@@ -98,10 +98,13 @@ def items(value: object, expected: str) -> list[Any]:
         raise unexpected(expected, value)
     if isinstance(value, set | frozenset):
         return sorted(value, key=str)
-    is_list = isinstance(value, Iterable) and not isinstance(value, str | bytes)
+    if isinstance(value, str | bytes | type) or not isinstance(value, Iterable):
+        return [value]
     # A tensor can be iterated too, but stands for its name.
-    is_list = is_list and "name" not in dir(value)
-    return list(value) if is_list and isinstance(value, Iterable) else [value]
+    try:
+        return [value] if "name" in dir(value) else list(value)
+    except TypeError:  # an array of rank 0
+        return [value]
 
 
 def names(value: object) -> tuple[str, ...]:

@@ -24,6 +24,7 @@ _OP_TYPE = re.compile(r"[A-Za-z_][^\x00-\x1f]*")
 _FIRST_FIELD = re.compile(r"(?:\s|#[^\r\n]*[\r\n])*([A-Za-z_]\w*)\s*[:{<]")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x19]")
 _SNIFFED_BYTES = 4096
+_SNIFFED_NODES = 100
 _EXPORT_AGAIN = "export or copy the model again."
 
 
@@ -84,7 +85,7 @@ def _has_nodes(container: SavedModel) -> bool:
     return any(
         isinstance(node.op, str) and _OP_TYPE.fullmatch(node.op)
         for meta_graph in container.meta_graphs
-        for node in meta_graph.graph_def.node
+        for node in meta_graph.graph_def.node[:_SNIFFED_NODES]
     )
 
 

@@ -13,7 +13,11 @@ from tf_cluster_pass.units import format_size
 
 AnyPath = str | os.PathLike[str]
 
+BLOCK_BYTES = 2**20
+
 _HINTS = {
+    errno.ENOMEM: "check that it is the right file, or give the process more memory.",
+    errno.EBUSY: "if it is a mount point, name a new folder inside it.",
     errno.ENOSPC: "free some space, or write to another disk.",
     errno.EDQUOT: "free some space, or write to another disk.",
     errno.EFBIG: "raise the limit on file size (ulimit -f), or write to another disk.",
@@ -63,9 +67,16 @@ def read_file(path: Path, what: str, limit: int) -> bytes:
     with explained(f"read {what}", path), path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         check_size(path, what, size, limit)
-        data = file.read(size + 1 if size else limit + 1)  # a pipe has no size
-    check_size(path, what, len(data), limit)
-    return data
+        try:
+            if size:
+                return file.read(size)
+            data = bytearray()  # a pipe has no size
+            while block := file.read(BLOCK_BYTES):
+                data += block
+                check_size(path, what, len(data), limit)
+            return bytes(data)
+        except MemoryError:
+            raise OSError(errno.ENOMEM, "There is not enough memory to hold it") from None
 
 
 def check_size(path: Path, what: str, size: int, limit: int) -> None:

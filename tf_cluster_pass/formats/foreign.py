@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import re
 from pathlib import Path
 
@@ -12,6 +13,7 @@ CHECKPOINT = (
     "a checkpoint, which holds weights but no graph",
     "give its .meta file if it has one, or restore it in your program and export a SavedModel.",
 )
+LFS_POINTER = b"version https://git-lfs"
 
 _HEAD_BYTES = 4096
 _TABLE_MAGIC = bytes.fromhex("57fb808b247547db")  # ends a checkpoint's .index file
@@ -23,9 +25,8 @@ _PYTORCH = ("a PyTorch file or a Python pickle", "export the model as a TensorFl
 _SIGNATURES = [
     (re.compile(pattern, re.DOTALL), what, hint)
     for pattern, what, hint in (
-        (rb"\s*\Z", "empty", "export or download the model again."),
         (
-            rb"version https://git-lfs",
+            LFS_POINTER,
             "a Git LFS pointer, not the file that it stands for",
             'run "git lfs pull" in its repository.',
         ),
@@ -54,15 +55,12 @@ def refusal(path: Path, what: str, hint: str) -> BadInputError:
 
 def recognise(data: bytes, path: Path) -> BadInputError | None:
     """The refusal for a well-known kind of file, or None."""
-    if data.endswith(_TABLE_MAGIC) or is_checkpoint_shard(path):
+    if data.endswith(_TABLE_MAGIC):
         return refusal(path, *CHECKPOINT)
-    head = data[:_HEAD_BYTES]
+    head = data[:_HEAD_BYTES].removeprefix(codecs.BOM_UTF8)
+    if len(data) < _HEAD_BYTES and not head.strip():
+        return refusal(path, "empty", "export or download the model again.")
     for pattern, what, hint in _SIGNATURES:
-        if pattern.match(head) and (what != "empty" or not data.strip()):
+        if pattern.match(head):
             return refusal(path, what, hint)
     return None
-
-
-def is_checkpoint_shard(path: Path) -> bool:
-    """A shard is raw tensor bytes, so only its name tells."""
-    return re.search(r"\.data-\d{5}-of-\d{5}$", path.name) is not None

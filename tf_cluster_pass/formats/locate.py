@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -15,7 +16,8 @@ from tf_cluster_pass.formats.disk import explained
 BINARY_PROTO, TEXT_PROTO, FINGERPRINT = "saved_model.pb", "saved_model.pbtxt", "fingerprint.pb"
 PROTO_NAMES = (BINARY_PROTO, TEXT_PROTO)
 
-_STANDARD_FOLDERS = ("assets", "assets.extra", "variables")
+_STANDARD_ENTRIES = ("assets", "assets.extra", "variables", "keras_metadata.pb", "tfhub_module.pb")
+_CHECKPOINT_SHARD = re.compile(r"\.data-\d{5}-of-\d{5}$")  # raw bytes, so only the name tells
 _MODEL_SUFFIXES = (".pb", ".pbtxt", ".meta", ".keras", ".h5")
 
 
@@ -24,7 +26,7 @@ def find_model(path: Path) -> Path:
     with explained("read the model", path):
         if not path.exists() and Path(f"{path}.index").exists():
             raise _checkpoint(path, [Path(f"{path}.meta")])
-        if foreign.is_checkpoint_shard(path):
+        if _CHECKPOINT_SHARD.search(path.name):
             raise _checkpoint(path, [])
         if not path.is_dir():
             path.stat()
@@ -77,16 +79,22 @@ def _offer(models: list[Path]) -> str:
     return "give " + " or ".join(f'"{model}"' for model in models[:3]) + "." if models else ""
 
 
-def companions(proto: Path) -> list[Path]:
+def extent(path: Path) -> Path:
+    """All of the input that a path stands for: for a SavedModel's own proto, its whole folder."""
+    is_in_model = path.name in PROTO_NAMES and os.path.isdir(path.parent / "variables")
+    return path.parent if is_in_model else path
+
+
+def companions(proto: Path, *, owns_folder: bool) -> list[Path]:
     """What a SavedModel has besides its proto and fingerprint, each folder before its content.
 
-    The paths are relative to the proto's folder, and lead through symbolic links. A proto under
-    another name may lie among unrelated files, so it brings only the standard folders.
+    The paths are relative to the proto's folder, and lead through symbolic links. A proto that
+    does not own its folder may lie among unrelated files, so it brings only the standard ones.
     """
     root = proto.parent
     with explained("read", root):
         names = sorted(set(os.listdir(root)) - {*PROTO_NAMES, FINGERPRINT}, reverse=True)
-    pending = [Path(n) for n in names if proto.name in PROTO_NAMES or n in _STANDARD_FOLDERS]
+    pending = [Path(name) for name in names if owns_folder or name in _STANDARD_ENTRIES]
     found = []
     while pending:
         entry = pending.pop()

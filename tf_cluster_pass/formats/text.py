@@ -6,12 +6,12 @@ import codecs
 import json
 import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from google.protobuf import json_format, text_format
-from google.protobuf.descriptor import Descriptor
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, EncodeError, Message
 
 from tf_cluster_pass.errors import BadInputError, did_you_mean
 
@@ -20,6 +20,7 @@ _UNKNOWN_VALUE = re.compile(r'Enum type "([\w.]+)" has no value named (\w+)')
 _BAD_JSON_FIELD = re.compile(r"Failed to parse (\w+) field: ")
 _POSITION = re.compile(r"^\d+:\d+ : ('.*': )?", re.DOTALL)
 _MAX_REASON_LENGTH = 200
+_MAX_LINES_NAMED = 8
 
 
 def decode_text(data: bytes) -> str:
@@ -47,14 +48,16 @@ def parse_text(text: str, message: Message, path: Path) -> None:
             yield match[1]
 
     try:
-        text_format.ParseLines(lines(), message)
-    except RecursionError:
-        raise _too_deep(path, line) from None
+        text_format.ParseLines(lines(), message)  # type: ignore[attr-defined]
+        # Only the binary parser knows the depth at which TensorFlow would refuse it.
+        type(message).FromString(message.SerializeToString())
+    except (RecursionError, DecodeError, EncodeError):
+        raise _too_deep(path) from None
     except (text_format.ParseError, ValueError, TypeError, OverflowError) as error:
         # The parser reads one token ahead, and some of its errors have no position.
         line = getattr(error, "GetLine", lambda: None)() or line
         hint = "correct that line, or copy the file again if it was cut short."
-        raise _error(path, line, _reason(str(error), message.DESCRIPTOR), hint) from None
+        raise _error(path, line, _reason(str(error), message), hint) from None
 
 
 def parse_json(text: str, message: Message, path: Path) -> None:
@@ -64,7 +67,7 @@ def parse_json(text: str, message: Message, path: Path) -> None:
         fields: dict[str, Any] = {}
         for key, value in pairs:
             if key in fields:
-                raise _error(path, _line_of_key(text, key), f'"{key}" is given twice.')
+                raise _error(path, _lines_of_key(text, key), f'"{key}" is given twice.')
             fields[key] = value
         return fields
 
@@ -75,24 +78,26 @@ def parse_json(text: str, message: Message, path: Path) -> None:
             raise _error(path, 1, "expected a JSON object, in { and }.")
         json_format.ParseDict(fields, message)
     except RecursionError:
-        raise _too_deep(path, None) from None
+        raise _too_deep(path) from None
     except json.JSONDecodeError as error:
         raise _error(path, error.lineno, f"this is not valid JSON: {error.msg}.") from None
     except (json_format.ParseError, ValueError, TypeError) as error:
         unknown = _UNKNOWN_FIELD.search(str(error))
         keys = [unknown[2]] if unknown else _BAD_JSON_FIELD.findall(str(error))
-        line = _line_of_key(text, keys[-1]) if keys else None
-        raise _error(path, line, _reason(str(error), message.DESCRIPTOR)) from None
+        lines = _lines_of_key(text, keys[-1]) if keys else None
+        raise _error(path, lines, _reason(str(error), message)) from None
 
 
-def _line_of_key(text: str, key: str) -> int | None:
-    match = re.search(rf'"{re.escape(key)}"\s*:', text)
-    return text.count("\n", 0, match.start()) + 1 if match else None
+def _lines_of_key(text: str, key: str) -> str:
+    """Parsed JSON keeps no positions, so a key that is used twice gives "3 or 7"."""
+    matches = islice(re.finditer(rf'"{re.escape(key)}"\s*:', text), _MAX_LINES_NAMED)
+    lines = {text.count("\n", 0, match.start()) + 1 for match in matches}
+    return " or ".join(map(str, sorted(lines)))
 
 
-def _reason(complaint: str, root: Descriptor) -> str:
+def _reason(complaint: str, root: Message) -> str:
     """Protobuf's complaint, without its echo of a line that may hold megabytes of weights."""
-    pool = root.file.pool
+    pool = root.DESCRIPTOR.file.pool
     if match := _UNKNOWN_FIELD.search(complaint):
         kind, name = pool.FindMessageTypeByName(match[1]), match[2][:_MAX_REASON_LENGTH]
         nearest = did_you_mean(name, kind.fields_by_name)
@@ -107,10 +112,11 @@ def _reason(complaint: str, root: Descriptor) -> str:
     return f"{reason}."
 
 
-def _too_deep(path: Path, line: int | None) -> BadInputError:
-    return _error(path, line, "values are nested too deeply. Protobuf reads 100 levels.")
+def _too_deep(path: Path) -> BadInputError:
+    reason = "values are nested deeper than the 100 levels that protobuf reads."
+    return _error(path, None, reason, "check that it is the right file.")
 
 
-def _error(path: Path, line: int | None, reason: str, hint: str = "") -> BadInputError:
+def _error(path: Path, line: int | str | None, reason: str, hint: str = "") -> BadInputError:
     place = f'"{path}", line {line}' if line else f'"{path}"'
     return BadInputError(f"Cannot read {place}: {reason}", hint=hint or "correct the file there.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,14 +15,19 @@ from tf_cluster_pass.errors import BadInputError
 from tf_cluster_pass.formats import locate
 from tf_cluster_pass.formats.atomic import publishing, write_pieces
 from tf_cluster_pass.formats.detect import Kind, content_of
-from tf_cluster_pass.formats.disk import AnyPath, as_path, explained
+from tf_cluster_pass.formats.disk import BLOCK_BYTES, AnyPath, as_path, explained
 from tf_cluster_pass.formats.fingerprint import write_fingerprint
+from tf_cluster_pass.formats.foreign import LFS_POINTER
 from tf_cluster_pass.formats.model import Model, scratch_folder
 from tf_cluster_pass.formats.serialize import serialize
 from tf_cluster_pass.tf_internals import SavedModel
 
-_COPY_BLOCK_BYTES = 2**20
-_MISLEADING_SUFFIX = {True: ".pb", False: ".pbtxt"}  # by whether the model is text
+_FORM_OF_SUFFIX = {
+    ".pb": "a binary file",
+    ".pbtxt": "a text file",
+    ".keras": "a Keras file",
+    ".h5": "a Keras file",
+}
 
 
 def check_output(model_path: AnyPath | None, out: AnyPath, force: bool = False) -> None:
@@ -30,6 +36,7 @@ def check_output(model_path: AnyPath | None, out: AnyPath, force: bool = False) 
     if model_path is not None:
         check_apart(model_path, out)
     with explained("write", out):
+        _check_writable(out)
         if not out.exists():
             return
         is_model = out.is_file() or (out.is_dir() and locate.proto_in(out))
@@ -43,12 +50,18 @@ def check_output(model_path: AnyPath | None, out: AnyPath, force: bool = False) 
         raise _exists(out)
 
 
+def _check_writable(out: Path) -> None:
+    folder = next((p for p in Path(os.path.realpath(out)).parents if p.exists()), out)
+    if folder.is_dir() and not os.access(folder, os.W_OK):
+        raise PermissionError(errno.EACCES, "Its folder is read-only")
+
+
 def check_apart(model_path: AnyPath, out: AnyPath) -> None:
     """Refuses to write anything, be it a model or a report, over the model or into it."""
-    model, out = as_path(model_path, "a model"), as_path(out, "the output")
-    with explained("read the model", model):
-        if model.name in locate.PROTO_NAMES and (model.parent / "variables").is_dir():
-            model = model.parent
+    _refuse_overlap(locate.extent(as_path(model_path, "a model")), as_path(out, "the output"))
+
+
+def _refuse_overlap(model: Path, out: Path) -> None:
     real_model, real_out = (Path(os.path.realpath(path)) for path in (model, out))
     if real_out == real_model or _is_same(out, model):
         relation = "is the same as"
@@ -86,8 +99,9 @@ def write_model(model: Model, out: AnyPath, force: bool = False) -> None:
     with progress.stage("Writing the model"):
         pieces = serialize(content_of(model.container, model.kind), as_text=model.is_text)
         entries = _companions(model)
-        for source in filter(Path.is_symlink, entries.values()):
-            check_apart(source, out)
+        for source in filter(None, (model.proto_file, *entries.values())):
+            if source.parent == model.saved_model_dir or source.is_symlink():
+                _refuse_overlap(source, out)  # a link may lead out of the model, and into OUT
         with explained("write", out):
             try:
                 with publishing(out, replace=force) as draft:
@@ -97,16 +111,36 @@ def write_model(model: Model, out: AnyPath, force: bool = False) -> None:
                         write_pieces(draft, pieces)
             except FileExistsError:
                 raise _exists(out) from None  # another run was quicker
-    if model.kind is not Kind.SAVED_MODEL and out.suffix == _MISLEADING_SUFFIX[model.is_text]:
-        form = "text" if model.is_text else "binary"
-        logging.warning('"%s" is %s, as the input is, although its name says otherwise.', out, form)
+    _warn_of_misleading_name(model, out)
+
+
+def _warn_of_misleading_name(model: Model, out: Path) -> None:
+    form = "a text file" if model.is_text else "a binary file"
+    form = "a SavedModel folder" if model.kind is Kind.SAVED_MODEL else form
+    if _FORM_OF_SUFFIX.get(out.suffix, form) != form:
+        logging.warning('"%s" is %s, whatever its name suggests: the input decides.', out, form)
 
 
 def _companions(model: Model) -> dict[Path, Path]:
     """The source of each other file and folder, by its place in the output."""
-    if model.proto_file is None or model.saved_model_dir is None:
+    if not (model.path and model.proto_file and model.saved_model_dir):
         return {}
-    return {entry: model.saved_model_dir / entry for entry in locate.companions(model.proto_file)}
+    owns_folder = locate.extent(model.path) != model.proto_file
+    entries = locate.companions(model.proto_file, owns_folder=owns_folder)
+    if _needs_checkpoint(model) and not any(entry.parent.name == "variables" for entry in entries):
+        logging.warning(
+            'The model has variables, but "%s" is missing or empty, so the output lacks it too.',
+            model.saved_model_dir / "variables",
+        )
+    return {entry: model.saved_model_dir / entry for entry in entries}
+
+
+def _needs_checkpoint(model: Model) -> bool:
+    return any(
+        "variables" in meta_graph.collection_def
+        or any(node.HasField("variable") for node in meta_graph.object_graph_def.nodes)
+        for meta_graph in model.meta_graphs
+    )
 
 
 def _write_folder(
@@ -127,7 +161,11 @@ def _write_folder(
 
 def _blocks(source: Path) -> Iterator[bytes]:
     with explained("read", source), source.open("rb") as file:
-        while block := file.read(_COPY_BLOCK_BYTES):
+        if file.peek().startswith(LFS_POINTER):
+            logging.warning(
+                '"%s" is a Git LFS pointer, and so is its copy. Run "git lfs pull" first.', source
+            )
+        while block := file.read(BLOCK_BYTES):
             yield block
 
 
