@@ -18,6 +18,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras import applications, layers
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 BARRIER = "BesselJ0"  # neither XLA nor OpenVINO has this op
 IMAGE = (224, 224, 3)
@@ -95,6 +96,11 @@ def export_model(name: str, folder: Path) -> None:
     archive.add_endpoint("serving_default", lambda x: {"y": model(x, training=False)}, signature)
     archive.write_out(str(folder / name), verbose=False)
     np.save(folder / f"{name}.npy", example)
+
+
+def freeze(loaded: Any) -> Any:
+    """A loaded model's signature, with its variables as constants."""
+    return convert_variables_to_constants_v2(loaded.signatures["serving_default"])
 
 
 def build_graph(name: str, barrier: str = BARRIER) -> Any:

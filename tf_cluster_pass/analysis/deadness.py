@@ -7,7 +7,8 @@ Equal predicates guarantee equal liveness, in every iteration. Unequal ones prov
 In a loop, a predicate describes one iteration. A Merge depends on its own next iteration, so we
 assume that it is live exactly when its Enter was, and check that by induction afterwards:
 
-    next(v) == enter(v) & goes_on     for every variable v, where goes_on = OR of all next(v)
+    next(v) == goes_on, and goes_on implies enter(v)      for each variable v,
+                                                          where goes_on = OR of all next(v)
 
 An Exit whose input is `invariant & !goes_on` fires in the last iteration, so it has the predicate
 `invariant`. A loop that fails the check is analysed again, with a symbol for each of its Merges.
@@ -232,18 +233,18 @@ class _Analysis:
             and not has_flag(graph.nodes[source], "is_constant")
             for source, _ in graph.data_inputs(merge)
         )
-        expected_next = self._logic.both(assumed, self._loop_goes_on(frame))
-        return (
-            is_plain
-            and self._logic.is_older_than(assumed, self._first_symbol[frame])
-            and self._merge_inputs(merge, from_next_iteration=True) == expected_next
-        )
+        following = self._merge_inputs(merge, from_next_iteration=True)
+        return is_plain and following == self._loop_goes_on(frame) and self._lasts(assumed, frame)
+
+    def _lasts(self, predicate: int, frame: int) -> bool:
+        """Whether it is the same in all iterations, and true if there is more than one."""
+        is_invariant = self._logic.is_older_than(predicate, self._first_symbol[frame])
+        return is_invariant and self._logic.without(self._loop_goes_on(frame), predicate) == NEVER
 
     def _exit(self, node: int, inputs: int) -> int:
         frame, logic = self._frame_of[node], self._logic
-        first_symbol = self._first_symbol[frame]
-        invariant = logic.forget_from(inputs, first_symbol)
+        invariant = logic.forget_from(inputs, self._first_symbol[frame])
         in_last_iteration = logic.without(invariant, self._loop_goes_on(frame))
-        if inputs == in_last_iteration and logic.is_older_than(invariant, first_symbol):
+        if inputs == in_last_iteration and self._lasts(invariant, frame):
             return invariant
         return self._symbol(("exit", frame, inputs), f"live({self._graph.names[node]})")

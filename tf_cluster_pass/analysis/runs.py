@@ -108,7 +108,7 @@ def _spread(
     seeds: Mapping[int, int],
     skipped: Mapping[int, int],
 ) -> list[int]:
-    """Carries the seeds' bits along the edges. Going by `order` settles each loop before the next."""
+    """Carries the seeds' bits along the edges. `order` settles each loop before the next."""
     bits = [seeds.get(node, 0) for node in range(len(order))]
     if not seeds:
         return bits

@@ -58,7 +58,10 @@ def _structure(clustering: Clustering, unit: IntArray) -> Violations:
     is_unfit = graph.where(
         lambda k: k.definition is None or k.has_reference or k.op in ops.CONTROL_FLOW | ops.BOUNDARY
     )
-    yield is_clustered & (is_unfit | facts.is_fed), "may not be in a cluster"
+    yield (
+        is_clustered & (is_unfit | graph.reads_reference | facts.is_fed),
+        "may not be in a cluster",
+    )
     yield frames.frame_of != frames.frame_of[unit], "is in another loop than its cluster"
     yield facts.runs.label != facts.runs.label[unit], "does not always run with its cluster"
     is_unknowable = facts.static_inputs.unknowable(unit)

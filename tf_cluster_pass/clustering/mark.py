@@ -27,6 +27,9 @@ class Refusal:
     detail: str
 
 
+_REFERENCE = Refusal(LeftOut.REFERENCE, "it takes or gives a reference to a TF1 variable")
+
+
 @dataclass(frozen=True, eq=False)
 class Eligibility:
     """What a back end adds to TensorFlow's own rules, for one graph."""
@@ -71,6 +74,7 @@ def mark(
 
     by_node = [
         (indices(facts.is_fed), Refusal(LeftOut.BOUNDARY, "callers feed it")),
+        (indices(graph.reads_reference), _REFERENCE),
         (indices(facts.runs.is_unused), Refusal(LeftOut.UNUSED, "no signature needs it")),
         *(([node], Refusal(LeftOut.BACKEND, why)) for node, why in eligibility.refusals.items()),
     ]
@@ -113,7 +117,7 @@ def _by_state(kind: Kind) -> Refusal | None:
     if kind.op in ops.VARIABLES:
         return Refusal(LeftOut.STATE, "it holds a variable")
     if kind.has_reference:
-        return Refusal(LeftOut.REFERENCE, "it takes or gives a reference to a TF1 variable")
+        return _REFERENCE
     if kind.op in ops.CALLBACKS:
         return Refusal(LeftOut.STATE, "it calls Python code")
     if kind.writes_variable or kind.op in ops.VARIABLE_READS | ops.RANDOM | ops.CHECKS:

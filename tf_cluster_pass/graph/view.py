@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tf_cluster_pass.arrays import BoolArray, IntArray, grouped, indices, ints
-from tf_cluster_pass.graph.kinds import Kind
+from tf_cluster_pass.arrays import BoolArray, IntArray, grouped, indices, ints, mask_of
+from tf_cluster_pass.graph.kinds import REFERENCE_OFFSET, Kind
 from tf_cluster_pass.tf_internals import FunctionDef, NodeDef
 
 CONTROL = -1  # the slot at both ends of a control edge
@@ -111,6 +111,11 @@ class Graph:
         """The DataType on each edge: 0 on a control edge, or when neither end knows it."""
         given = self._dtypes([kind.outputs for kind in self.kinds], self.source, self.source_slot)
         return np.where(given != 0, given, self.expected_dtype)
+
+    @cached_property
+    def reads_reference(self) -> BoolArray:
+        """The nodes that are given a reference, even if they only want its value."""
+        return mask_of(len(self), self.target[self.edge_dtype > REFERENCE_OFFSET].tolist())
 
     @cached_property
     def expected_dtype(self) -> IntArray:
