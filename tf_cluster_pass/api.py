@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from absl import logging
 
@@ -25,11 +25,10 @@ from tf_cluster_pass.reporting.explain.explain import explain_nodes
 from tf_cluster_pass.reporting.summary import summary
 from tf_cluster_pass.runtime.engines import process_model
 from tf_cluster_pass.runtime.ngraph import resolve_settings
+from tf_cluster_pass.runtime.verification import Verification
+from tf_cluster_pass.runtime.verify import verify as verify_models
 from tf_cluster_pass.runtime.workers import connect
 from tf_cluster_pass.tf_internals import GraphDef
-
-if TYPE_CHECKING:
-    from tf_cluster_pass.runtime.verify import Verification
 
 __all__ = [
     "OptimizeResult",
@@ -96,9 +95,7 @@ def verify(
     model: AnyPath, out: AnyPath, *, tolerance: float | None = None, **options: Any
 ) -> Verification:
     """Runs both models on the same inputs. The result has `is_same`, and prints as a table."""
-    from tf_cluster_pass.runtime import verify as verifying
-
-    return verifying.verify(model, out, resolve_settings(**options), tolerance=tolerance)
+    return verify_models(model, out, resolve_settings(**options), tolerance=tolerance)
 
 
 def devices(**options: Any) -> list[DeviceReport]:

@@ -55,6 +55,10 @@ class Outputs:
         for keyword, path in self.files.items():
             if model is not None:
                 check_apart(model, path)
+            if os.path.isdir(path):
+                raise BadInputError(
+                    f'The {keyword} output "{path}" is a folder.', hint="name a file in it."
+                )
             real = os.path.realpath(path)
             if real in taken:
                 raise BadInputError(

@@ -125,10 +125,10 @@ def _refused_edges(report: Report, outline: Outline, route: Sequence[int]) -> It
     borders = {*pairwise(route), *pairwise(reversed(route))}
     seen = set()
     for edge in outline.graph.edges:
-        if edge.reason in reasons.SPLITTING_EDGE_REASONS and edge.reason not in seen:
-            if (outline.unit_of[edge.source], outline.unit_of[edge.target]) in borders:
-                seen.add(edge.reason)
-                yield _refused_edge(report, outline, edge)
+        is_new = edge.reason in reasons.SPLITTING_EDGE_REASONS and edge.reason not in seen
+        if is_new and (outline.unit_of[edge.source], outline.unit_of[edge.target]) in borders:
+            seen.add(edge.reason)
+            yield _refused_edge(report, outline, edge)
 
 
 def _refused_edge(report: Report, outline: Outline, edge: EdgeReport) -> _Cause:
@@ -139,7 +139,8 @@ def _refused_edge(report: Report, outline: Outline, edge: EdgeReport) -> _Cause:
         return _other_device(report, source, target, edge.bytes)
     name = report_pb2.EdgeReason.Name(edge.reason)
     lines = [f"At {edge.source} -> {edge.target}, {reasons.edge_words(edge.reason)} ({name})."]
-    path = [label_of(outline.nodes[node]) for node in edge.path]
+    # A stop may also be a whole loop, or "..." for stops that were skipped.
+    path = [label_of(outline.nodes[stop]) if stop in outline.nodes else stop for stop in edge.path]
     if edge.reason == report_pb2.PATHEXISTS and path:
         lines.append(f"The other path leaves the one and comes back to the other: {_path(path)}")
     elif edge.reason == report_pb2.STATICINPUT and path:
