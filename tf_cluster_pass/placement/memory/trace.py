@@ -8,21 +8,27 @@ leads straight to the tensor's real producer, across any number of calls.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tf_cluster_pass.arrays import BoolArray, FloatArray, IntArray
+import numpy as np
 
-NONE = -1
+from tf_cluster_pass.analysis.expansion import NONE
+from tf_cluster_pass.analysis.shapes.values import Value
+from tf_cluster_pass.arrays import BoolArray, FloatArray, IntArray
+from tf_cluster_pass.graph.view import Graph
+
+__all__ = ["NONE", "Trace"]
 
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    graph_names: Sequence[str]
+    graphs: Sequence[Graph]
     step_names: Sequence[str]
+    warnings: list[str]
 
     # By op. Every tensor is produced before it is read, and the ops of a step are adjacent.
-    op_graph: IntArray  # an index into `graph_names`
+    op_graph: IntArray  # an index into `graphs`
     op_node: IntArray
     op_step: IntArray  # NONE for the owner of a weight that no counted step runs; these come first
     op_caller: IntArray  # the call, If or While op whose body holds it, or NONE
@@ -30,16 +36,26 @@ class Trace:
     op_seconds: FloatArray  # for all of its repeats, on a CPU of speed 1
     op_floor_bytes: IntArray  # its device holds this much beside weights, whatever the placement
     op_weight: IntArray  # the weight that it owns (it is a variable or a Const), or NONE
+    op_scratch_bytes: IntArray  # what its kernel takes while it runs
 
     # By tensor, sorted by producer.
     tensor_op: IntArray
     tensor_slot: IntArray
     tensor_bytes: IntArray  # what crosses when another device reads it; 0 for a resource handle
     tensor_weight: IntArray  # the weight that it is a handle or a view of, or NONE
+    tensor_values: Sequence[Value]
+    tensor_view_of: IntArray  # the read whose buffer it shares, or NONE
+    tensor_own_bytes: IntArray  # what its producer allocates for it; 0 for a view or a weight
+    tensor_copy_bytes: IntArray  # what another device allocates to receive it
+    # It is alive between these two ops, and for as long as it is read.
+    tensor_first: IntArray
+    tensor_last: IntArray
 
     # By read, sorted by reader. Control edges are not reads.
     read_op: IntArray
     read_tensor: IntArray
+    read_last: IntArray  # it holds the tensor up to this op: the reader, or the end of its loop
+    read_heir: IntArray  # the output that takes over the buffer if nothing else holds it, or NONE
 
     # By weight: variables and Consts, each once. It lives on the device of its owner.
     weight_bytes: IntArray  # rounded as the allocator does
@@ -51,5 +67,22 @@ class Trace:
     use_op: IntArray
     use_weight: IntArray
 
+    # By graph name, for each instance of the graph: the tensor on each edge, or NONE.
+    edge_tensors: Mapping[str, Sequence[IntArray]]
+
     def __len__(self) -> int:
         return len(self.op_node)
+
+    @property
+    def graph_names(self) -> list[str]:
+        return [graph.name for graph in self.graphs]
+
+    def op_name(self, op: int) -> str:
+        return self.graphs[self.op_graph[op]].names[self.op_node[op]]
+
+    def edge_bytes(self, graph: Graph) -> IntArray:
+        """The size of the tensor on each edge of a graph: the largest over its instances."""
+        sizes = np.zeros(len(graph.source), dtype=np.int64)
+        for tensors in self.edge_tensors.get(graph.name, ()):
+            sizes = np.maximum(sizes, np.where(tensors == NONE, 0, self.tensor_bytes[tensors]))
+        return sizes

@@ -1,0 +1,128 @@
+"""A likely order of execution, which decides what is alive at once.
+
+TensorFlow's executor has a pool of threads. A thread that finishes an op goes on with one of the
+ops that this made ready, and queues the others. We play that out with equal op times and a fixed
+number of threads, so that a plan does not depend on the machine that made it.
+
+Two departures keep related nodes together. What follows from weights alone is listed just before
+its first user. And the second side of a Switch waits for the first, as only one of them runs.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable
+
+import numpy as np
+
+from tf_cluster_pass.analysis.frames import Frames, nested_order
+from tf_cluster_pass.arrays import BoolArray, IntArray, grouped, indices, ints
+from tf_cluster_pass.graph import ops
+from tf_cluster_pass.graph.kinds import RESOURCE, Kind
+from tf_cluster_pass.graph.reach import reached
+from tf_cluster_pass.graph.view import Graph, Tensor
+
+THREADS = 4
+_DATA_SOURCES = ("IteratorGetNext", "QueueDequeue")
+
+
+def execution_order(graph: Graph, frames: Frames, is_after_input: BoolArray) -> IntArray:
+    """Every node, producers first. A loop is contiguous, its Enters first and its Exits last."""
+    size, source, target = frames.schedule_size, frames.schedule_source, frames.schedule_target
+    is_active = np.ones(size, dtype=np.bool_)
+    is_active[: len(graph)] = is_after_input
+    timed = is_active[source]
+    gate = _gates(graph)[~frames.is_back_edge]
+    order = _play_out(is_active, source[timed], target[timed], gate[timed])
+    if not is_active.all():
+        producers = grouped(target[~timed], source[~timed], size)
+        order = _with_producers_just_before([*order, *indices(~is_active)], producers)
+    return _nested(graph, frames, ints(order)) if size > len(graph) else ints(order)
+
+
+def follows_inputs(graph: Graph, fed: Iterable[Tensor]) -> BoolArray:
+    """The nodes that wait for an input or for control flow, and not for weights alone."""
+
+    def is_start(kind: Kind) -> bool:
+        is_input = kind.op in ops.PLACEHOLDERS | ops.ARGUMENTS and kind.outputs != (RESOURCE,)
+        return is_input or kind.op in ops.CONTROL_FLOW or kind.op.startswith(_DATA_SOURCES)
+
+    starts = [node for node, _ in fed if graph.kind(node).outputs != (RESOURCE,)]
+    return reached(graph.consumers, [*starts, *indices(graph.where(is_start))])
+
+
+def _gates(graph: Graph) -> IntArray:
+    """By edge: a number shared by the edges that open one later side of a cond, or 0."""
+    gate = np.zeros(len(graph.source), dtype=np.int64)
+    numbers: dict[tuple[int, int, int], int] = {}
+    for edge in indices(graph.is_op(ops.SWITCHES)[graph.source] & (graph.source_slot > 0)):
+        switch = int(graph.source[edge])
+        if len(inputs := graph.data_inputs(switch)) == 2:
+            flag = inputs[1]
+            while graph.ops[flag.node] == "Identity" and graph.kind(flag.node).definition:
+                flag = graph.input(flag.node, 0)
+            side = (*flag, int(graph.source_slot[edge]))
+            gate[edge] = numbers.setdefault(side, len(numbers) + 1)
+    return gate
+
+
+def _play_out(
+    is_active: BoolArray, source: IntArray, target: IntArray, gate: IntArray
+) -> list[int]:
+    size = len(is_active)
+    gated = gate > 0
+    successors = grouped(source[~gated], target[~gated], size)
+    held: dict[int, list[tuple[int, int]]] = {}
+    for switch, number, user in ints([source, gate, target]).T[gated].tolist():
+        held.setdefault(switch, []).append((number, user))
+    counts = np.bincount(target, minlength=size)
+    waiting, queue = counts.tolist(), deque(indices(is_active & (counts == 0)))
+    closed: dict[int, list[int]] = {}  # the users behind each gate, the innermost gate last
+    order: list[int] = []
+    running: list[int] = []
+
+    def release(users: list[int]) -> list[int]:
+        ready = []
+        for user in users:
+            waiting[user] -= 1
+            if not waiting[user]:
+                ready.append(user)
+        return ready
+
+    while running or queue or closed:
+        if not (running or queue):
+            queue += release(closed.popitem()[1])
+        while queue and len(running) < THREADS:
+            running.append(queue.popleft())
+        order += running
+        finished, running = running, []
+        for vertex in finished:
+            for number, user in held.get(vertex, ()):
+                closed.setdefault(number, []).append(user)
+            ready = release(successors[vertex])
+            running += ready[:1]
+            queue += ready[1:]
+    return order
+
+
+def _with_producers_just_before(vertices: list[int], producers: list[list[int]]) -> list[int]:
+    order: list[int] = []
+    seen = [False] * len(producers)
+    for vertex in vertices:
+        pending = [vertex]
+        while pending:
+            top = pending.pop()
+            if top < 0:
+                order.append(~top)
+            elif not seen[top]:
+                seen[top] = True
+                pending.append(~top)
+                pending += reversed(producers[top])
+    return order
+
+
+def _nested(graph: Graph, frames: Frames, vertices: IntArray) -> IntArray:
+    is_enter = np.zeros(frames.schedule_size, dtype=np.bool_)
+    is_enter[: len(graph)] = graph.is_op(ops.ENTERS)
+    vertices = vertices[np.argsort(~is_enter[vertices], kind="stable")]
+    return ints(nested_order(vertices, frames.parents, frames.frame_of, graph.is_op(ops.EXITS)))

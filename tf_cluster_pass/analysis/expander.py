@@ -1,0 +1,296 @@
+"""Builds the Expansion of a program."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tf_cluster_pass.analysis.execution import execution_order, follows_inputs
+from tf_cluster_pass.analysis.expansion import NONE, PASSES_ON, Expansion, Loop, Role
+from tf_cluster_pass.analysis.frames import ROOT, find_frames
+from tf_cluster_pass.arrays import BoolArray, grouped, indices, ints, mask_of
+from tf_cluster_pass.graph import ops
+from tf_cluster_pass.graph.calls import Call
+from tf_cluster_pass.graph.program import Program, Step
+from tf_cluster_pass.graph.reach import needed
+from tf_cluster_pass.graph.view import CONTROL, MAIN, Graph, Tensor
+
+_MAX_UNKNOWN_OUTPUTS = 4096  # nothing checks the output indices of an op that is not registered
+
+
+def expand(program: Program, steps: Sequence[Step]) -> Expansion:
+    """The ops of the given steps, after one op for each variable that none of them uses."""
+    return _Expander(program, steps).run()
+
+
+class _Layout:
+    """What every instance of one graph shares. Its tensors are numbered within the graph."""
+
+    def __init__(self, number: int, graph: Graph, program: Program) -> None:
+        self.number, self.graph = number, graph
+        self.calls = {call.node: call for call in program.calls[graph.name]}
+        self.is_after_input = follows_inputs(graph, program.fed(graph))
+        frames = find_frames(graph)
+        self.order = execution_order(graph, frames, self.is_after_input)
+        self.parent_frames = frames.parents
+        # An Enter counts as outside its loop, since it runs only once.
+        outside = ints(frames.parents)[frames.frame_of]
+        self.frame_of: list[int] = np.where(
+            graph.is_op(ops.ENTERS), outside, frames.frame_of
+        ).tolist()
+        slot = np.minimum(graph.source_slot, _MAX_UNKNOWN_OUTPUTS - 1)
+        is_known = graph.where(lambda kind: kind.definition)
+        slot = np.where(is_known[graph.source], graph.source_slot, slot)
+        counts = ints([len(k.outputs) if k.definition else 1 for k in graph.kinds])[graph.kind_of]
+        np.maximum.at(counts, graph.source, slot + 1)
+        first = ints([0, *np.cumsum(counts).tolist()])
+        self.first: list[int] = first.tolist()
+        tensor, is_data, is_back = first[graph.source] + slot, slot != CONTROL, frames.is_back_edge
+        self.edge_tensor = np.where(is_data, tensor, NONE)
+        forward = is_data & ~is_back
+        self.inputs = grouped(graph.target[forward], tensor[forward], len(graph))
+        self.back = dict(ints([graph.target, tensor]).T[is_data & is_back].tolist())
+
+    def tensor(self, tensor: Tensor) -> int:
+        return min(self.first[tensor.node] + tensor.slot, self.first[tensor.node + 1] - 1)
+
+    def nodes(self, is_run: BoolArray) -> list[int]:
+        graph = self.graph
+        is_run = is_run & ~mask_of(len(graph), [*graph.arguments, *graph.results])
+        nodes: list[int] = self.order[is_run[self.order]].tolist()
+        return nodes
+
+
+# Expanding a graph yields the expansion of each body that it needs, and is sent the body's results.
+_Task = Generator[Any, list[int], list[int]]
+
+
+class _Expander:
+    def __init__(self, program: Program, steps: Sequence[Step]) -> None:
+        self._program = program
+        self._result = Expansion(list(program.graphs.values()), steps)
+        self._numbers = {name: number for number, name in enumerate(program.graphs)}
+        self._layouts: dict[str, _Layout] = {}
+        self._body_nodes: dict[str, list[int]] = {}
+        self._step = self._caller = self._loop = NONE
+        self._unchanged: dict[int, int] = {}  # a While's variable that never changes: its input
+
+    def run(self) -> Expansion:
+        program, result = self._program, self._result
+        masks = [
+            needed(program.graphs[s.graph], s.outputs, s.inputs.values()) for s in result.steps
+        ]
+        unused = program.main.is_op(ops.VARIABLES)
+        for step, mask in zip(result.steps, masks, strict=True):
+            unused[list(step.captures.values())] = False
+            if step.graph == MAIN:
+                unused &= ~mask
+        for node in indices(unused):
+            self._add(self._numbers[MAIN], node, Role.PLAIN, (), 1)
+        for self._step, (step, mask) in enumerate(zip(result.steps, masks, strict=True)):
+            _drive(self._expand_step(step, mask))
+        self._skip_unchanged_variables()
+        return result
+
+    def _layout(self, name: str) -> _Layout:
+        if name not in self._layouts:
+            layout = _Layout(self._numbers[name], self._program.graphs[name], self._program)
+            self._layouts[name] = layout
+            self._result.is_after_input[layout.number] = layout.is_after_input
+        return self._layouts[name]
+
+    def _add(self, graph: int, node: int, role: Role, inputs: Iterable[int], count: int) -> range:
+        result = self._result
+        result.op_graph.append(graph)
+        result.op_node.append(node)
+        result.op_role.append(role)
+        result.op_inputs.append(tuple(inputs))
+        result.op_step.append(self._step)
+        result.op_caller.append(self._caller)
+        result.op_loop.append(self._loop)
+        outputs = range(len(result.origin), len(result.origin) + count)
+        result.first_tensor.append(outputs.stop)
+        result.origin += outputs
+        return outputs
+
+    def _expand_step(self, step: Step, is_run: BoolArray) -> _Task:
+        layout, result = self._layout(step.graph), self._result
+        given: dict[int, int] = {}
+        for node, variable in step.captures.items():
+            given[layout.first[node]] = self._add(self._numbers[MAIN], variable, Role.PLAIN, (), 1)[
+                0
+            ]
+        for fed in [*step.inputs.values(), *(Tensor(node, 0) for node in layout.graph.arguments)]:
+            if layout.tensor(fed) not in given:
+                result.fed_slot[len(result)] = fed.slot
+                given[layout.tensor(fed)] = self._add(layout.number, fed.node, Role.FED, (), 1)[0]
+                is_run[fed.node] &= (
+                    layout.graph.ops[fed.node] not in ops.PLACEHOLDERS | ops.ARGUMENTS
+                )
+        tensors = yield self._expand_nodes(layout, layout.nodes(is_run), given)
+        for output in step.outputs:
+            if output.slot != CONTROL:
+                result.fetched.append(tensors[layout.tensor(output)])
+            elif layout.graph.ops[output.node] in ops.RESULTS:
+                result.fetched += [tensors[local] for local in layout.inputs[output.node]]
+        return []
+
+    def _expand_body(self, name: str, arguments: Sequence[int]) -> _Task:
+        layout = self._layout(name)
+        graph = layout.graph
+        if name not in self._body_nodes:
+            effects = indices(graph.where(lambda kind: kind.has_lasting_effect))
+            ends = [Tensor(n, CONTROL) for n in (*graph.results, *graph.control_results, *effects)]
+            self._body_nodes[name] = layout.nodes(needed(graph, ends))
+        given = {layout.first[n]: t for n, t in zip(graph.arguments, arguments, strict=True)}
+        tensors = yield self._expand_nodes(layout, self._body_nodes[name], given)
+        return [tensors[layout.inputs[node][0]] for node in graph.results]
+
+    def _expand_nodes(self, layout: _Layout, nodes: list[int], given: dict[int, int]) -> _Task:
+        """Returns the tensor that each of the graph's own stands for."""
+        origin, first, op_types = self._result.origin, layout.first, layout.graph.ops
+        tensors = [NONE] * first[-1]
+        for local, tensor in given.items():
+            tensors[local] = tensor
+        frames = _OpenFrames(self, self._result, layout, tensors) if layout.back else None
+        for node in nodes:
+            inputs = [tensors[local] for local in layout.inputs[node]]
+            role = Role.JOIN if op_types[node] in ops.MERGES else Role.PLAIN
+            if frames:
+                role, inputs = frames.visit(node, role, inputs)
+            outputs: Sequence[int]
+            if node in layout.calls and not self._is_template(layout.calls[node]):
+                outputs = yield self._expand_call(layout, layout.calls[node], inputs)
+            else:
+                outputs = self._add(
+                    layout.number, node, role, inputs, first[node + 1] - first[node]
+                )
+                if inputs and op_types[node] in PASSES_ON:
+                    origin[outputs.start :] = [origin[inputs[0]]] * len(outputs)
+            for local, tensor in enumerate(outputs, first[node]):
+                if local not in given:
+                    tensors[local] = tensor
+        if frames:
+            frames.leave_all()
+        on_edges = ints([*tensors, NONE])[layout.edge_tensor]
+        self._result.edge_tensors.setdefault(layout.graph.name, []).append(on_edges)
+        return tensors
+
+    def _is_template(self, call: Call) -> bool:
+        """A function with attributes has no fixed arguments, so its call stays one opaque op."""
+        return any(self._program.functions[body].signature.attr for body in call.bodies)
+
+    def _expand_call(self, layout: _Layout, call: Call, inputs: list[int]) -> _Task:
+        outer, this = self._caller, len(self._result)
+        if call.form == "loop":
+            return (yield self._expand_while(layout, call, inputs))
+        self._add(layout.number, call.node, Role.CALL, inputs[: call.first_input], 0)
+        self._caller, results = this, []
+        for body in call.bodies:
+            results += yield self._expand_body(body, inputs[call.first_input :])
+        self._caller = outer
+        if call.form == "call":
+            return results
+        count = len(results) // len(call.bodies)
+        return list(self._add(layout.number, call.node, Role.JOIN, results, count))
+
+    def _expand_while(self, layout: _Layout, call: Call, inputs: list[int]) -> _Task:
+        outer, origin = self._caller, self._result.origin
+        loop = self.open_loop()
+        starts = self._add(layout.number, call.node, Role.START, inputs, len(inputs))
+        self._caller = loop.first
+        (loop.predicate,) = yield self._expand_body(call.bodies[0], starts)
+        ends = yield self._expand_body(call.bodies[1], starts)
+        self._caller = outer
+        for start, initial, end in zip(starts, inputs, ends, strict=True):
+            if origin[end] == start:
+                self._unchanged[start] = initial
+            else:
+                loop.carried[start] = end
+        finals = self._add(
+            layout.number, call.node, Role.END, loop.carried.values(), len(loop.carried)
+        )
+        self.close_loop()
+        final_of = dict(zip(loop.carried, finals, strict=True))
+        return [final_of.get(start, initial) for start, initial in zip(starts, inputs, strict=True)]
+
+    def open_loop(self) -> Loop:
+        loops = self._result.loops
+        depth = 1 if self._loop == NONE else loops[self._loop].depth + 1
+        loops.append(Loop(self._loop, depth, first=len(self._result)))
+        self._loop = len(loops) - 1
+        return loops[-1]
+
+    def close_loop(self) -> None:
+        loop = self._result.loops[self._loop]
+        loop.last, self._loop = len(self._result) - 1, loop.parent
+
+    def _skip_unchanged_variables(self) -> None:
+        result, unchanged = self._result, self._unchanged
+        for start in sorted(unchanged):
+            unchanged[start] = unchanged.get(unchanged[start], unchanged[start])
+        if unchanged:
+            result.op_inputs = [tuple(unchanged.get(t, t) for t in ts) for ts in result.op_inputs]
+
+
+class _OpenFrames:
+    """Follows one graph's loops of Enter, Merge and Exit, as its nodes go by in order."""
+
+    def __init__(
+        self, expander: _Expander, result: Expansion, layout: _Layout, tensors: list[int]
+    ) -> None:
+        self._expander, self._result = expander, result
+        self._layout, self._tensors = layout, tensors
+        self._frames = [ROOT]
+        # For each open loop and each of its variables: the initial tensor, and the Merge node.
+        self._loops: list[tuple[Loop, dict[int, tuple[int, int]]]] = []
+
+    def visit(self, node: int, role: Role, inputs: list[int]) -> tuple[Role, list[int]]:
+        """Opens and closes loops before the node is added. Returns its role and its inputs."""
+        layout, origin = self._layout, self._result.origin
+        frame = layout.frame_of[node]
+        if frame != self._frames[-1]:
+            self._move_to(frame)
+        if not (self._loops and inputs):
+            return role, inputs
+        (loop, variables), op = self._loops[-1], layout.graph.ops[node]
+        if node in layout.back:
+            variables[len(origin)] = inputs[0], node
+            return Role.START, inputs[:1]
+        if op == "LoopCond":
+            loop.predicate = inputs[0]
+        elif op in ops.EXITS and (start := origin[inputs[0]]) in variables:
+            initial, merge = variables[start]
+            end = self._tensors[layout.back[merge]]
+            return Role.END, [initial if end == NONE or origin[end] == start else end]
+        return role, inputs
+
+    def _move_to(self, frame: int) -> None:
+        while self._frames[-1] not in (frame, self._layout.parent_frames[frame], ROOT):
+            self._frames.pop()
+            loop, variables = self._loops.pop()
+            for start, (_, merge) in variables.items():
+                end = self._tensors[self._layout.back[merge]]
+                if end != NONE and self._result.origin[end] != start:
+                    loop.carried[start] = end
+            self._expander.close_loop()
+        if self._frames[-1] != frame:
+            self._frames.append(frame)
+            self._loops.append((self._expander.open_loop(), {}))
+
+    def leave_all(self) -> None:
+        self._move_to(ROOT)
+
+
+def _drive(task: _Task) -> None:
+    """Runs nested tasks on a stack of our own, since calls may nest deeper than Python's."""
+    stack, sent = [task], None
+    while stack:
+        try:
+            stack.append(stack[-1].send(sent))  # type: ignore[arg-type]
+            sent = None
+        except StopIteration as finished:
+            stack.pop()
+            sent = finished.value

@@ -1,0 +1,212 @@
+"""Rules for variables, lists and queues, whose handles carry the shape of what they hold.
+
+A TensorArray's elements go with its `flow` tensor, which passes through loops as a list does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tf_cluster_pass.analysis.shapes.values import (
+    INDEX_TYPES,
+    PartialShape,
+    Site,
+    Value,
+    declared,
+    derived,
+    partial_shape,
+    widest,
+)
+from tf_cluster_pass.graph.kinds import RESOURCE, VARIANT
+
+# A rule gives None when it has nothing to say.
+Rule = Callable[[Site], Sequence[Value] | None]
+
+
+def _held(handle: Value, dtype: int) -> Value | None:
+    return handle.parts[0] if handle.parts and handle.parts[0].dtype == dtype else None
+
+
+def _read_variables(site: Site) -> list[Value] | None:
+    values = [_held(handle, site.dtype(slot)) for slot, handle in enumerate(site.inputs)]
+    return None if None in values else [value for value in values if value]
+
+
+def _gather(site: Site) -> list[Value] | None:
+    table, picks = _held(site.inputs[0], site.dtype()), site.inputs[1]
+    if table is None:
+        return None
+    if site.kind.op == "ResourceGather":
+        batch = site.attribute("batch_dims").i
+        return [derived(table.dtype, lambda t, p: p + t[batch + 1 :], table, picks)]
+    depth = picks.shape[-1] if picks.shape else 0
+    return [Value(table.dtype, picks.shape[:-1] + table.shape[depth:])]
+
+
+def _variable_shape(site: Site) -> list[Value] | None:
+    parts = site.inputs[0].parts
+    return [_integers(site, parts[0].shape, (len(parts[0].shape),))] if parts else None
+
+
+def _integers(site: Site, content: tuple[int, ...], shape: tuple[int, ...] = ()) -> Value:
+    return Value(site.dtype(), shape, None, content if max(content, default=0) < 2**31 else None)
+
+
+def _shape_in(value: Value) -> PartialShape:
+    """The shape that an `element_shape` input spells."""
+    if value.content is None or len(value.shape) != 1 or value.dtype not in INDEX_TYPES:
+        return None
+    return tuple(size if size >= 0 else None for size in value.content)
+
+
+def _new_list(site: Site, element_shape: Value, length: int | None = 0) -> Value:
+    element = declared(site.attribute("element_dtype").type, _shape_in(element_shape)).doubted()
+    return Value(VARIANT, (), (), parts=(element,), length=max(length or 0, 0))
+
+
+def _element(holder: Value, dtype: int, element_shape: Value | None = None) -> Value:
+    stated = _shape_in(element_shape) if element_shape else None
+    if holder.parts and (holder.filled or stated is None):
+        return holder.parts[0]._replace(dtype=dtype)
+    return declared(dtype, stated).doubted()
+
+
+def _with(holder: Value, element: Value, count: int = 1, grows: bool = False) -> Value:
+    """The list after `count` elements were written to it."""
+    element = element.doubted()._replace(content=None)
+    if holder.filled:
+        element = widest(holder.parts[0], element)
+    filled = holder.filled + count
+    if holder.length and not grows:
+        filled = min(filled, max(holder.length, count))
+    # Without a length, a list is as long as what was written to it.
+    length = max(holder.length, filled) if holder.length else 0
+    return holder._replace(parts=(element,), filled=filled, length=length, content=None)
+
+
+def length_of(holder: Value) -> int:
+    return holder.length or holder.filled
+
+
+def _with_rows(holder: Value, tensor: Value, count: int | None = None) -> Value:
+    """The list after a tensor was cut along its first axis into its elements."""
+    rows = tensor.shape[0] if tensor.shape else 1
+    lead = () if count is None else (-(-rows // max(count, 1)),)
+    return _with(
+        holder, Value(tensor.dtype, lead + tensor.shape[1:]), rows if count is None else count
+    )
+
+
+def _stacked(site: Site, holder: Value, count: int | None, shape: Value | None = None) -> Value:
+    count = max(length_of(holder), 1) if count is None else count
+    return Value(site.dtype(), (count, *_element(holder, site.dtype(), shape).shape))
+
+
+def _concatenated(site: Site, holder: Value) -> list[Value]:
+    count, *element = _stacked(site, holder, None).shape
+    shape = (count * element[0], *element[1:]) if element else (count,)
+    return [Value(site.dtype(), shape), Value(site.dtype(1), (count,))]
+
+
+def _pop(site: Site) -> list[Value]:
+    holder, shape = site.inputs
+    return [holder, _element(holder, site.dtype(1), shape)]
+
+
+def _new_array(site: Site) -> list[Value]:
+    shape = site.attribute("element_shape")
+    element = declared(site.attribute("dtype").type, partial_shape(shape.shape)).doubted()
+    length = 0 if site.attribute("dynamic_size").b else max(site.inputs[0].integer or 0, 0)
+    return [Value(site.dtype(slot), parts=(element,), length=length) for slot in (0, 1)]
+
+
+def _array(site: Site) -> Value:
+    """The flow. One that went through arithmetic has lost its elements, so the handle stands in."""
+    handle, flow = site.inputs[0], site.inputs[-1]
+    return flow if flow.parts else flow._replace(parts=handle.parts, length=handle.length)
+
+
+def _gradient_array(site: Site) -> list[Value]:
+    flow = _array(site)._replace(filled=0, length=length_of(_array(site)))
+    return [flow._replace(dtype=RESOURCE), flow]
+
+
+def _new_queue(site: Site) -> list[Value] | None:
+    dtypes, shapes = (
+        site.attribute("component_types").list.type,
+        site.attribute("shapes").list.shape,
+    )
+    parts = tuple(declared(d, partial_shape(s)) for d, s in zip(dtypes, shapes, strict=False))
+    return [Value(site.dtype(), parts=parts)]
+
+
+def _dequeue(site: Site) -> list[Value] | None:
+    parts = site.inputs[0].parts
+    if len(parts) != site.output_count:
+        return None
+    if len(site.inputs) == 1:
+        return list(parts)
+    count = max(site.inputs[1].integer or 1, 1)
+    return [
+        derived(p.dtype, lambda shape: (None, *shape), p)._replace(shape=(count, *p.shape))
+        for p in parts
+    ]
+
+
+def _optional_value(site: Site) -> Sequence[Value] | None:
+    parts = site.inputs[0].parts
+    return parts if len(parts) == site.output_count else None
+
+
+_Tensors = Callable[..., Value]
+# Each takes the site and its inputs, and gives the only output.
+_SINGLE: dict[str, _Tensors] = {
+    "EmptyTensorList": lambda s, shape, most: _new_list(s, shape),
+    "TensorListReserve": lambda s, shape, count: _new_list(s, shape, count.integer),
+    "TensorListFromTensor": lambda s, x, shape: _with_rows(_new_list(s, shape), x),
+    "TensorListScatter": lambda s, x, at, shape: _with_rows(_new_list(s, shape), x),
+    "TensorListScatterV2": lambda s, x, at, shape, n: _with_rows(_new_list(s, shape, n.integer), x),
+    "TensorListScatterIntoExistingList": lambda s, held, x, at: _with_rows(held, x),
+    "TensorListSplit": lambda s, x, shape, sizes: _with_rows(_new_list(s, shape), x, sizes.count),
+    "TensorListSetItem": lambda s, held, at, x: _with(
+        held, x, grows=s.attribute("resize_if_index_out_of_bounds").b
+    ),
+    "TensorListPushBack": lambda s, held, x: _with(held, x, grows=True),
+    "TensorListResize": lambda s, held, count: held._replace(length=max(count.integer or 0, 0)),
+    "TensorListGetItem": lambda s, held, at, shape: _element(held, s.dtype(), shape),
+    "TensorListStack": lambda s, held, shape: _stacked(s, held, None, shape),
+    "TensorListGather": lambda s, held, at, shape: _stacked(s, held, at.count, shape),
+    "TensorListLength": lambda s, held: _integers(s, (length_of(held),)),
+    "TensorListElementShape": lambda s, held: _integers(
+        s, shape := _element(held, 0).shape, (len(shape),)
+    ),
+    "OptionalFromValue": lambda s, *parts: Value(VARIANT, (), (), parts=parts, filled=1),
+    "TensorArrayWriteV3": lambda s, handle, at, x, flow: _with(_array(s), x),
+    "TensorArrayScatterV3": lambda s, handle, at, x, flow: _with_rows(_array(s), x),
+    "TensorArraySplitV3": lambda s, handle, x, sizes, flow: _with_rows(_array(s), x, sizes.count),
+    "TensorArrayReadV3": lambda s, handle, at, flow: _element(_array(s), s.dtype()),
+    "TensorArrayGatherV3": lambda s, handle, at, flow: _stacked(s, _array(s), at.count),
+    "TensorArraySizeV3": lambda s, handle, flow: _integers(s, (length_of(_array(s)),)),
+}
+
+
+def _single(site: Site) -> list[Value]:
+    return [_SINGLE[site.kind.op](site, *site.inputs)]
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(_SINGLE, _single),
+    **dict.fromkeys(("ReadVariableOp", "_ReadVariablesOp"), _read_variables),
+    **dict.fromkeys(("ResourceGather", "ResourceGatherNd"), _gather),
+    "VariableShape": _variable_shape,
+    "TensorListPopBack": _pop,
+    **dict.fromkeys(
+        ("TensorListConcat", "TensorListConcatV2"), lambda s: _concatenated(s, s.inputs[0])
+    ),
+    "OptionalGetValue": _optional_value,
+    "TensorArrayV3": _new_array,
+    "TensorArrayGradV3": _gradient_array,
+    "TensorArrayConcatV3": lambda site: _concatenated(site, _array(site)),
+    **dict.fromkeys(("FIFOQueueV2", "PaddingFIFOQueueV2", "RandomShuffleQueueV2"), _new_queue),
+    **dict.fromkeys(("QueueDequeueV2", "QueueDequeueManyV2", "QueueDequeueUpToV2"), _dequeue),
+}

@@ -1,0 +1,102 @@
+"""Decides what a doubt about shapes means: an error, a warning, or nothing.
+
+A model that TensorFlow runs must never be refused. So a conflict is an error only if no assumption
+has a part in it, and only in an op that runs whatever the data is.
+"""
+
+from __future__ import annotations
+
+from itertools import chain
+
+from tf_cluster_pass.analysis.expansion import NONE, Expansion
+from tf_cluster_pass.analysis.shapes.infer import Shapes
+from tf_cluster_pass.analysis.shapes.mismatch import mismatch_error
+from tf_cluster_pass.analysis.shapes.oracle import Oracle
+from tf_cluster_pass.analysis.shapes.values import is_complete
+from tf_cluster_pass.arrays import BoolArray, indices
+from tf_cluster_pass.errors import ClusterPassError
+from tf_cluster_pass.graph import ops
+from tf_cluster_pass.graph.reach import reached
+
+_NODES_SHOWN = 2
+_BRANCHING = ops.IFS | ops.CASES | ops.WHILES
+
+
+class Findings:
+    def __init__(self, expansion: Expansion, shapes: Shapes, oracle: Oracle) -> None:
+        self._expansion, self._shapes, self._oracle = expansion, shapes, oracle
+        self._after_switch: dict[int, BoolArray] = {}
+        found = {op: c.conflict for op, c in enumerate(shapes.cases) if c and c.conflict}
+        # The ops that always run, and cannot at the planned shapes.
+        self.conflicts = [op for op in found if not self._is_conditional(op)]
+        self.certain = [op for op in self.conflicts if found[op].is_certain]
+
+    def error(self, op: int) -> ClusterPassError:
+        expansion, case = self._expansion, self._shapes.cases[op]
+        assert case is not None and case.conflict is not None
+        graph, node = expansion.graph_of(op), expansion.op_node[op]
+        return mismatch_error(graph, node, case.site, case.conflict, self._oracle)
+
+    def warnings(self, has_unranked_input: bool) -> list[str]:
+        expansion, shapes, warnings = self._expansion, self._shapes, []
+        # A conflict is to be expected after a guessed rank, which has a warning of its own.
+        if self.conflicts and not has_unranked_input:
+            problem = self.error(self.conflicts[0]).problem.rstrip(".")
+            warnings.append(
+                "The model cannot run at the planned shapes, so its memory is a rough guess: "
+                f"{problem}. Set real shapes with --input-shape."
+            )
+        if assumed := self._assumed_outputs():
+            warnings.append(
+                f"The output size of {self._listed(assumed)} is not known before the model runs. "
+                "It was guessed from the inputs there, so the plan may be too low."
+            )
+        if shapes.unbounded_loops:
+            starts = [expansion.loops[number].first for number in sorted(shapes.unbounded_loops)]
+            warnings.append(
+                f"The loop at {self._listed(starts)} needs more memory with each turn, and the "
+                "data decides how many there are. It was planned for one turn."
+            )
+        if variables := self._shapeless_variables():
+            warnings.append(
+                f"The graph does not state the whole shape of the variable {self._listed(variables)}."
+                " It was planned at its initial shape, or with unknown dimensions as 1."
+            )
+        return warnings
+
+    def _assumed_outputs(self) -> list[int]:
+        expansion, cases = self._expansion, self._shapes.cases
+        guesses = [
+            (op, c.assumed) for op, c in enumerate(cases) if c and c.assumed and not c.conflict
+        ]
+        used = {*chain.from_iterable(expansion.op_inputs), *expansion.fetched} if guesses else ()
+        first = expansion.first_tensor
+        return [op for op, slots in guesses if any(first[op] + slot in used for slot in slots)]
+
+    def _shapeless_variables(self) -> list[int]:
+        expansion, found = self._expansion, []
+        for op, case in enumerate(self._shapes.cases):
+            if case is None and expansion.op_type(op) in ops.VARIABLES:
+                value = self._shapes.values[expansion.first_tensor[op]]
+                if not is_complete((value.parts or (value,))[0].known):
+                    found.append(op)
+        return found
+
+    def _listed(self, found: list[int]) -> str:
+        names = list(dict.fromkeys(map(self._expansion.describe, found)))
+        more = f" and {len(names) - _NODES_SHOWN} more" if len(names) > _NODES_SHOWN else ""
+        return ", ".join(names[:_NODES_SHOWN]) + more
+
+    def _is_conditional(self, op: int) -> bool:
+        expansion = self._expansion
+        while op != NONE:
+            number, graph = expansion.op_graph[op], expansion.graph_of(op)
+            if number not in self._after_switch:
+                switches = indices(graph.is_op(ops.SWITCHES))
+                self._after_switch[number] = reached(graph.consumers, switches)
+            if self._after_switch[number][expansion.op_node[op]]:
+                return True
+            op = expansion.op_caller[op]
+            if op != NONE and expansion.op_type(op) in _BRANCHING:
+                return True
+        return False

@@ -1,0 +1,152 @@
+"""Works out the content of small tensors, such as Shape -> StridedSlice -> Pack -> Reshape."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tf_cluster_pass.analysis.shapes.values import (
+    CONTENT_TYPES,
+    MAX_CONTENT,
+    MAX_RANK,
+    Site,
+    Value,
+    is_complete,
+    of_array,
+)
+from tf_cluster_pass.graph import ops
+from tf_cluster_pass.tf_internals import types_pb2
+
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "Abs": np.abs, "Add": np.add, "AddV2": np.add, "Ceil": np.ceil, "Equal": np.equal,
+    "Floor": np.floor, "FloorDiv": np.floor_divide, "FloorMod": np.mod, "Greater": np.greater,
+    "GreaterEqual": np.greater_equal, "Less": np.less, "LessEqual": np.less_equal, "Log": np.log,
+    "LogicalAnd": np.logical_and, "LogicalNot": np.logical_not, "LogicalOr": np.logical_or,
+    "Maximum": np.maximum, "Minimum": np.minimum, "Mod": np.fmod, "Mul": np.multiply,
+    "Neg": np.negative, "NotEqual": np.not_equal, "Pow": np.power, "RealDiv": np.divide,
+    "Div": np.divide, "TruncateDiv": np.divide, "Round": np.rint, "Select": np.where,
+    "SelectV2": np.where, "Sign": np.sign, "Sqrt": np.sqrt, "Square": np.square,
+    "Sub": np.subtract, "ZerosLike": np.zeros_like, "OnesLike": np.ones_like,
+}  # fmt: skip
+_REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "All": np.all, "Any": np.any, "Max": np.max, "Min": np.min, "Prod": np.prod, "Sum": np.sum,
+}  # fmt: skip
+_KEEP_ELEMENTS = frozenset({"Cast", "EnsureShape", "ExpandDims", "Reshape", "Snapshot", "Squeeze"})
+
+# Each takes the site and its input arrays. The result is cut and reshaped into the outputs.
+_OTHERS: dict[str, Callable[..., Any]] = {
+    "AddN": lambda site, *terms: sum(terms),
+    "BroadcastArgs": lambda site, a, b: np.broadcast_shapes(tuple(a), tuple(b)),
+    "BroadcastTo": lambda site, x, shape: np.broadcast_to(x, shape),
+    "Concat": lambda site, axis, *parts: np.concatenate(parts, int(axis)),
+    "ConcatOffset": lambda site, axis, *shapes: _offsets(int(axis), np.stack(shapes)),
+    "ConcatV2": lambda site, *parts: np.concatenate(parts[:-1], int(parts[-1])),
+    "DynamicStitch": lambda site, *arrays: _stitched(arrays),
+    "Fill": lambda site, shape, value: np.full(shape, value),
+    "Gather": lambda site, x, picks: np.take(x, picks, 0),
+    "GatherV2": lambda site, x, picks, axis: np.take(x, picks, int(axis)),
+    "InvertPermutation": lambda site, x: np.argsort(x),
+    "Pack": lambda site, *parts: np.stack(parts, site.attribute("axis").i),
+    "Pad": lambda site, x, margins: np.pad(x, margins),
+    "Range": lambda site, start, stop, step: np.arange(start, stop, step),
+    "ReverseV2": lambda site, x, axes: np.flip(x, tuple(axes)),
+    "Slice": lambda site, x, begin, size: x[
+        tuple(slice(b, None if s < 0 else b + s) for b, s in zip(begin, size, strict=True))
+    ],
+    "Split": lambda site, axis, x: np.split(x, site.output_count, int(axis)),
+    "StridedSlice": lambda site, x, *bounds: x[strided_index(site)],
+    "Tile": lambda site, x, times: np.tile(x, times),
+    "Transpose": lambda site, x, axes: np.transpose(x, axes),
+    "Unpack": lambda site, x: np.moveaxis(x, site.attribute("axis").i, 0),
+}
+
+
+def with_content(site: Site, outputs: list[Value]) -> list[Value]:
+    """The outputs, with their content where the inputs settle it."""
+    op = site.kind.op
+    if op in ops.SHAPE_READERS:
+        return [_read_shape(op, site.dtype(), value) for value in site.inputs]
+    is_small = all(v.dtype in CONTENT_TYPES and v.count <= MAX_CONTENT for v in outputs)
+    if not (is_small and outputs and all(value.content is not None for value in site.inputs)):
+        return outputs
+    try:
+        with np.errstate(all="ignore"):
+            result = _evaluate(site, [value.array for value in site.inputs])
+            if result is None:
+                return outputs
+            ends = np.cumsum([output.count for output in outputs[:-1]], dtype=np.int64)
+            is_certain = all(value.is_certain for value in site.inputs)
+            return [
+                of_array(out.dtype, part.reshape(out.shape), is_certain)._replace(known=out.known)
+                for out, part in zip(outputs, np.split(np.ravel(result), ends), strict=True)
+            ]
+    except (ValueError, IndexError, TypeError, ArithmeticError, MemoryError):
+        return outputs  # the op would fail too, if it ran on these values
+
+
+def _evaluate(site: Site, arrays: list[Any]) -> Any:
+    op = site.kind.op
+    if op in _ELEMENTWISE:
+        return _ELEMENTWISE[op](*arrays)
+    if op in _REDUCTIONS:
+        return _REDUCTIONS[op](arrays[0], tuple(arrays[1].ravel()))
+    if op in _KEEP_ELEMENTS:
+        return arrays[0]
+    return _OTHERS[op](site, *arrays) if op in _OTHERS else None
+
+
+def _read_shape(op: str, dtype: int, value: Value) -> Value:
+    rank = len(value.shape)
+    if op == "Rank":
+        return Value(dtype, (), (), (rank,), value.known is not None)
+    limit = np.iinfo(np.int32 if dtype == types_pb2.DT_INT32 else np.int64).max
+    sizes = (value.count,) if op == "Size" else value.shape
+    shape = () if op == "Size" else (rank,)
+    known = (None,) if shape and value.known is None else shape
+    content = sizes if max(sizes, default=0) <= limit and rank <= MAX_RANK else None
+    return Value(dtype, shape, known, content, is_complete(value.known))
+
+
+def strided_index(site: Site) -> tuple[Any, ...]:
+    """The NumPy index that a StridedSlice stands for."""
+    no_begin, no_end, ellipsis, new_axis, shrink = (
+        site.attribute(f"{name}_mask").i
+        for name in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
+    )
+    index: list[Any] = []
+    bounds = (value.content or () for value in site.inputs[1:])
+    for axis, (begin, end, stride) in enumerate(zip(*bounds, strict=True)):
+        bit = 1 << axis
+        if (ellipsis | new_axis) & bit:
+            index.append(... if ellipsis & bit else None)
+        elif shrink & bit:
+            index.append(begin)
+        else:
+            index.append(
+                slice(None if no_begin & bit else begin, None if no_end & bit else end, stride)
+            )
+    return tuple(index)
+
+
+def broadcast_gradient_axes(site: Site) -> list[Value] | None:
+    """For each of two shapes, the axes along which broadcasting spreads it."""
+    left, right = (value.content for value in site.inputs)
+    if left is None or right is None:
+        return None
+    rank = 0 if left == right else max(len(left), len(right))
+    padded = [((1,) * rank + shape)[len(shape) :] for shape in (left, right)]
+    return [of_array(site.dtype(), np.flatnonzero(np.equal(shape, 1)), False) for shape in padded]
+
+
+def _offsets(axis: int, shapes: Any) -> Any:
+    offsets = np.zeros_like(shapes)
+    offsets[1:, axis] = np.cumsum(shapes[:-1, axis])
+    return offsets
+
+
+def _stitched(arrays: tuple[Any, ...]) -> list[Any]:
+    flat = np.concatenate([array.ravel() for array in arrays]).reshape(2, -1)
+    by_position = dict(flat.T.tolist())
+    return [by_position[position] for position in sorted(by_position)]

@@ -1,0 +1,178 @@
+"""Runs over an Expansion and gives each tensor its Value.
+
+A loop is passed twice: with its variables as they enter, and then as they are in the last turn.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from functools import reduce
+
+from tf_cluster_pass.analysis.expansion import NONE, Expansion, Role
+from tf_cluster_pass.analysis.shapes import loops, sources
+from tf_cluster_pass.analysis.shapes.oracle import Oracle
+from tf_cluster_pass.analysis.shapes.rules import Case, solve
+from tf_cluster_pass.analysis.shapes.values import Site, Value, exact, widest
+from tf_cluster_pass.graph import ops
+from tf_cluster_pass.graph.kinds import Kind
+from tf_cluster_pass.graph.view import Tensor
+from tf_cluster_pass.tf_internals import types_pb2
+
+Feeds = Mapping[tuple[str, Tensor], Value]  # by graph name and tensor
+
+# Each level of loops doubles the passes. Deeper ones keep what their first visit found.
+_DEEPEST_REVISITED_LOOP = 4
+_MERGE_INDEX = exact(types_pb2.DT_INT32, ())
+
+
+@dataclass
+class Shapes:
+    values: list[Value]  # by tensor
+    cases: list[Case | None]  # by op; None where no rule was needed
+    turns: list[int]  # by loop
+    unbounded_loops: set[int] = field(default_factory=set)  # something grows, for unknown turns
+
+
+class Inference:
+    """Infers the shapes of one expansion, for any inputs. Later calls reuse earlier answers."""
+
+    def __init__(self, expansion: Expansion, oracle: Oracle) -> None:
+        self._expansion, self._oracle = expansion, oracle
+        self._cases: dict[Hashable, Case] = {}
+        self._signatures: dict[Hashable, int] = {}
+        self._kind_keys: dict[Kind, tuple[int, list[str]]] = {}
+        self._sources: dict[int, Value] = {}
+        self._stack_ops: dict[int, str] = {}
+        # By op: a number that is equal where the op type and the attributes are.
+        self._signature_of = [self._classify(op) for op in range(len(expansion))]
+        self._ending_at: dict[int, list[int]] = {}
+        for number, loop in reversed(list(enumerate(expansion.loops))):
+            self._ending_at.setdefault(loop.last, []).append(number)
+
+    def _classify(self, op: int) -> int:
+        expansion = self._expansion
+        if expansion.op_role[op] != Role.PLAIN:
+            return NONE
+        graph, node = expansion.graph_of(op), expansion.op_node[op]
+        kind = graph.kind(node)
+        if kind.op in ops.CONSTANTS or kind.op in ops.VARIABLES:
+            is_constant = kind.op in ops.CONSTANTS
+            self._sources[op] = (
+                sources.constant(graph.nodes[node])
+                if is_constant
+                else sources.variable(graph, node)
+            )
+            return NONE
+        if kind.op in ("StackPushV2", "StackPopV2") and kind.definition:
+            self._stack_ops[op] = kind.op
+            return NONE
+        if kind not in self._kind_keys:
+            names = sorted(kind.attribute_names - set(kind.typing or ()))
+            names = [name for name in names if not name.startswith("_") or name == "_output_shapes"]
+            key = (kind.op, *(kind.typing or {}).items(), *names)
+            self._kind_keys[kind] = self._number(key), names
+        number, names = self._kind_keys[kind]
+        if not names and kind.definition:
+            return number
+        attributes = graph.nodes[node].attr
+        spelled = [attributes[name].SerializeToString(deterministic=True) for name in names]
+        return self._number((number, len(expansion.outputs(op)), *spelled))
+
+    def _number(self, key: Hashable) -> int:
+        return self._signatures.setdefault(key, len(self._signatures))
+
+    def run(self, feeds: Feeds) -> Shapes:
+        expansion = self._expansion
+        values = [_MERGE_INDEX] * len(expansion.origin)
+        shapes = Shapes(values, [None] * len(expansion), [1] * len(expansion.loops))
+        state = _Pass(expansion, shapes, feeds)
+        first, op = expansion.first_tensor, 0
+        while op < len(expansion):
+            signature = self._signature_of[op]
+            inputs = tuple([values[tensor] for tensor in expansion.op_inputs[op]])
+            if signature != NONE:
+                case = self._cases.get((signature, inputs)) or self._solve(op, signature, inputs)
+                shapes.cases[op] = case
+                values[first[op] : first[op + 1]] = case.outputs
+            elif op in self._sources:
+                values[first[op]] = self._sources[op]
+            elif op in self._stack_ops:
+                state.use_stack(op, inputs)
+            else:
+                state.route(op, inputs)
+            op = state.after_loops(op, self._ending_at[op]) if op in self._ending_at else op + 1
+        state.fill_stacks()
+        return shapes
+
+    def _solve(self, op: int, signature: int, inputs: tuple[Value, ...]) -> Case:
+        graph, node = self._expansion.graph_of(op), self._expansion.op_node[op]
+        site = Site(graph.nodes[node], graph.kind(node), inputs, len(self._expansion.outputs(op)))
+        case = self._cases[signature, inputs] = solve(site, self._oracle)
+        return case
+
+
+class _Pass:
+    """The ops whose outputs depend on more than their inputs, and what they remember."""
+
+    def __init__(self, expansion: Expansion, shapes: Shapes, feeds: Feeds) -> None:
+        self._expansion, self._shapes, self._feeds = expansion, shapes, feeds
+        self._at_last_turn: dict[int, dict[int, Value]] = {}  # by loop, then by start tensor
+        self._pushed: dict[int, tuple[int, Value]] = {}  # by stack: the pushing op, the element
+
+    def route(self, op: int, inputs: tuple[Value, ...]) -> None:
+        expansion, values = self._expansion, self._shapes.values
+        role, outputs = expansion.op_role[op], expansion.outputs(op)
+        if role == Role.FED:
+            tensor = Tensor(expansion.op_node[op], expansion.fed_slot[op])
+            values[outputs[0]] = self._feeds[expansion.graph_of(op).name, tensor]
+        elif role == Role.JOIN and inputs:
+            count = expansion.join_width(op)
+            for slot in range(count):
+                values[outputs[slot]] = reduce(widest, inputs[slot::count])
+        elif role == Role.START:
+            number = expansion.op_loop[op]
+            carried, last = expansion.loops[number].carried, self._at_last_turn.get(number, {})
+            for tensor, value in zip(outputs, inputs, strict=False):
+                values[tensor] = last.get(tensor, value).doubted() if tensor in carried else value
+        elif role == Role.END:
+            for tensor, value in zip(outputs, inputs, strict=False):
+                values[tensor] = value.doubted()
+
+    def after_loops(self, op: int, ending: list[int]) -> int:
+        """The op to go on with, when these loops end at `op`, the innermost first."""
+        expansion, shapes, values = self._expansion, self._shapes, self._shapes.values
+        for number in ending:
+            if number in self._at_last_turn:
+                continue
+            loop = expansion.loops[number]
+            turns = loops.turn_count(expansion, loop, values)
+            changes = {start: (values[start], values[end]) for start, end in loop.carried.items()}
+            if turns is None and any(loops.grows(*change) for change in changes.values()):
+                shapes.unbounded_loops.add(number)
+            shapes.turns[number] = turns = turns or 1
+            self._at_last_turn[number] = {
+                start: loops.at_last_turn(*change, turns) for start, change in changes.items()
+            }
+            for inner in range(number + 1, len(expansion.loops)):
+                if expansion.loops[inner].first > loop.last:
+                    break
+                if expansion.loops[inner].depth <= _DEEPEST_REVISITED_LOOP:
+                    self._at_last_turn.pop(inner, None)
+            return loop.first
+        return op + 1
+
+    def use_stack(self, op: int, inputs: tuple[Value, ...]) -> None:
+        """The gradient of an old-style loop keeps every turn's activations on stacks."""
+        expansion = self._expansion
+        stack = expansion.origin[expansion.op_inputs[op][0]]
+        if len(inputs) > 1:
+            self._pushed[stack] = op, inputs[1].doubted()
+        _, element = self._pushed.get(stack, (op, Value(0)))
+        self._shapes.values[expansion.first_tensor[op]] = element
+
+    def fill_stacks(self) -> None:
+        values, repeats = self._shapes.values, self._expansion.repeats(self._shapes.turns)
+        for stack, (op, element) in self._pushed.items():
+            filled = int(repeats[self._expansion.op_loop[op]])
+            values[stack] = values[stack]._replace(parts=(element,), filled=filled)

@@ -1,0 +1,218 @@
+"""The outputs of one op, from its inputs.
+
+Our own rules come first: for containers, which TensorFlow's shape functions see too little of, and
+for the commonest ops, for speed. TensorFlow answers the rest twice, at the known shapes and at the
+planned ones. What is still open comes from an upper bound, the exporter's note, or an assumption.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from typing import NamedTuple
+
+import numpy as np
+
+from tf_cluster_pass.analysis.expansion import PASSES_ON
+from tf_cluster_pass.analysis.shapes import containers, folding
+from tf_cluster_pass.analysis.shapes.oracle import Answer, Operand, Oracle
+from tf_cluster_pass.analysis.shapes.values import (
+    INDEX_TYPES,
+    PartialShape,
+    Site,
+    Value,
+    is_complete,
+    recorded_shape,
+    refined,
+)
+from tf_cluster_pass.graph import ops
+from tf_cluster_pass.graph.kinds import RESOURCE, VARIANT
+
+BROADCASTING = frozenset({
+    "Add", "AddV2", "Atan2", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Div", "DivNoNan", "FloorDiv",
+    "FloorMod", "Greater", "GreaterEqual", "LeftShift", "Less", "LessEqual", "LogicalAnd",
+    "LogicalOr", "Maximum", "Minimum", "Mod", "Mul", "MulNoNan", "Pow", "RealDiv", "RightShift",
+    "SquaredDifference", "Sub", "TruncateDiv", "TruncateMod", "Xdivy", "Xlog1py", "Xlogy",
+})  # fmt: skip
+
+
+class Conflict(NamedTuple):
+    operands: tuple[Operand, ...]
+    complaint: str
+    is_certain: bool = False  # no assumption has a part in it
+
+
+class Case(NamedTuple):
+    """What an op gives for one set of inputs. Many ops share one."""
+
+    site: Site
+    outputs: tuple[Value, ...]
+    conflict: Conflict | None = None
+    assumed: tuple[int, ...] = ()  # the outputs of which some dimension is only a guess
+
+
+def solve(site: Site, oracle: Oracle) -> Case:
+    op = site.kind.op
+    if not site.output_count:
+        return Case(site, ())
+    if site.inputs and (op in PASSES_ON or op == "PlaceholderWithDefault"):
+        passed = site.inputs[0].doubted() if op == "PlaceholderWithDefault" else site.inputs[0]
+        return Case(site, (passed,) * site.output_count)
+    if op in ops.WHILES | {"IdentityN"} and len(site.inputs) == site.output_count:
+        return Case(
+            site, site.inputs if op == "IdentityN" else tuple(map(Value.doubted, site.inputs))
+        )
+    rule = _RULES.get(op) if site.kind.definition and not site.kind.is_function else None
+    outputs = rule(site) if rule else None
+    case = _ask(site, oracle) if outputs is None else Case(site, tuple(outputs))
+    if case.conflict or not site.kind.definition:
+        return case
+    return case._replace(outputs=tuple(folding.with_content(site, list(case.outputs))))
+
+
+def _broadcast(site: Site) -> list[Value] | None:
+    left, right = site.inputs
+    pairs = list(zip_longest(reversed(left.shape), reversed(right.shape), fillvalue=1))[::-1]
+    if any(a != b and 1 not in (a, b) for a, b in pairs):
+        return None
+    known = None
+    if left.known is not None and right.known is not None:
+        sizes = list(zip_longest(reversed(left.known), reversed(right.known), fillvalue=1))[::-1]
+        known = tuple(b if a == 1 or (a is None and b != 1) else a for a, b in sizes)
+    return [Value(site.dtype(), tuple(b if a == 1 else a for a, b in pairs), known)]
+
+
+def _strided_slice(site: Site) -> list[Value] | None:
+    """An unrolled loop has thousands of these, all different."""
+    whole, *bounds = site.inputs
+    if not all(bound.content for bound in bounds):
+        return None
+    try:
+        index = folding.strided_index(site)
+        shape = np.broadcast_to(np.int8(0), whole.shape)[index].shape
+    except (ValueError, IndexError, OverflowError):
+        return None
+    is_certain = all(bound.is_certain for bound in bounds) and is_complete(whole.known)
+    return [Value(site.dtype(), shape, shape if is_certain else (None,) * len(shape))]
+
+
+def _same_as_list(site: Site) -> list[Value] | None:
+    return [max(site.inputs, key=lambda value: value.size)] if site.dtype() == VARIANT else None
+
+
+def _look_up(site: Site) -> list[Value]:
+    """A table gives one value like the default for each key."""
+    _, keys, default = site.inputs
+    return [Value(site.dtype(), keys.shape + default.shape * (default.shape != keys.shape))]
+
+
+def _any_shape(site: Site) -> list[Value]:
+    return [Value(site.dtype())] * site.output_count  # folding fills these in
+
+
+_RULES: dict[str, containers.Rule] = {
+    **containers.RULES,
+    **dict.fromkeys(BROADCASTING, _broadcast),
+    **dict.fromkeys(ops.SHAPE_READERS, _any_shape),
+    **dict.fromkeys(("AddN", "ZerosLike"), _same_as_list),
+    "LookupTableFindV2": _look_up,
+    "StridedSlice": _strided_slice,
+    "BroadcastGradientArgs": folding.broadcast_gradient_axes,
+}
+
+
+def _ask(site: Site, oracle: Oracle) -> Case:
+    def operands(planned: bool) -> tuple[Operand, ...]:
+        return tuple(_operand(site, value, planned) for value in site.inputs)
+
+    planned, conflict = _answer(site, oracle, operands(planned=True))
+    known, known_conflict = _answer(site, oracle, operands(planned=False))
+    # Some shape functions refuse what they cannot see; that is not the model's fault.
+    if conflict and known_conflict and "known" not in known_conflict.complaint:
+        conflict = known_conflict._replace(is_certain=True)
+    outputs, assumed = [], []
+    for slot, (certain, shape) in enumerate(zip(known.shapes, planned.shapes, strict=True)):
+        shape = refined(certain, shape)
+        if not is_complete(shape):
+            shape = _bounded(site, slot, shape)
+            shape = refined(shape, recorded_shape(site.node, slot))
+        if not is_complete(shape) and site.dtype(slot) not in (RESOURCE, VARIANT):
+            assumed.append(slot)
+        outputs.append(Value(site.dtype(slot), _assumed(site, slot, shape), certain))
+    return Case(site, tuple(outputs), conflict, tuple(assumed))
+
+
+def _operand(site: Site, value: Value, planned: bool) -> Operand:
+    is_telling = value.dtype in INDEX_TYPES or site.kind.op == "Range"
+    if is_telling and value.content is not None and (planned or value.is_certain):
+        return Operand(value.shape, value.content)
+    return Operand(value.shape if planned else value.known)
+
+
+def _answer(
+    site: Site, oracle: Oracle, operands: tuple[Operand, ...]
+) -> tuple[Answer, Conflict | None]:
+    # Most ops need no content, and without it many more questions are alike.
+    answer = oracle.ask(site, tuple(Operand(operand.shape) for operand in operands))
+    if not all(map(is_complete, answer.shapes)):
+        answer = oracle.ask(site, operands)
+    if answer.complaint and not oracle.ask(site, (Operand(None),) * len(operands)).complaint:
+        return answer, Conflict(operands, answer.complaint)
+    return answer, None
+
+
+def _elements(position: int) -> Callable[[Site], int | None]:
+    return lambda site: site.inputs[position].count
+
+
+def _content(position: int) -> Callable[[Site], int | None]:
+    return lambda site: site.inputs[position].integer
+
+
+def _rows(position: int) -> Callable[[Site], int | None]:
+    return lambda site: math.prod(site.inputs[position].shape[:1])
+
+
+_CUDNN_RESERVE = 5  # an output that is empty outside training on a GPU
+
+# The most that the leading dimension can be, for ops whose output size depends on the data.
+_BOUNDS: dict[str, Callable[[Site], int | None]] = {
+    **dict.fromkeys(("Where", "Unique", "UniqueWithCounts", "ListDiff"), _elements(0)),
+    **dict.fromkeys(("DynamicPartition", "SparseSegmentSum", "SparseSegmentMean"), _elements(1)),
+    "SparseSegmentSqrtN": _elements(1),
+    "SparseFillEmptyRows": lambda site: site.inputs[1].count + (site.inputs[2].integer or 0),
+    **{f"Segment{name}": _rows(0) for name in ("Max", "Mean", "Min", "Prod", "Sum")},
+    **{f"NonMaxSuppression{version}": _content(2) for version in ("", "V2", "V3", "V4", "V5")},
+    **dict.fromkeys(
+        ("DynamicStitch", "ParallelDynamicStitch"),
+        lambda site: sum(value.count for value in site.inputs[: len(site.inputs) // 2]),
+    ),
+}
+
+
+def _bounded(site: Site, slot: int, shape: PartialShape) -> PartialShape:
+    op = site.kind.op
+    if "FusedBatchNorm" in op and slot == _CUDNN_RESERVE:
+        return ()
+    if not (shape and site.kind.definition):
+        return shape
+    if op == "Reshape" and None in shape:
+        gap = shape.index(None)
+        rest = math.prod(size or 1 for size in shape)
+        filled = (*shape[:gap], -(-site.inputs[0].count // rest), *shape[gap + 1 :])
+        return tuple(1 if size is None else size for size in filled)
+    bound = _BOUNDS[op](site) if op in _BOUNDS and shape[0] is None else None
+    return shape if bound is None or bound < 0 else (bound, *shape[1:])
+
+
+def _assumed(site: Site, slot: int, shape: PartialShape) -> tuple[int, ...]:
+    """Takes an output to be like the largest input, as far as nothing says otherwise."""
+    like: Sequence[int] = max((value.shape for value in site.inputs), key=math.prod, default=())
+    if shape is None:
+        return () if site.dtype(slot) in (RESOURCE, VARIANT) else tuple(like)
+    first = next((value.shape for value in site.inputs if value.shape), (1,))
+    return tuple(
+        (max(first[0], 1) if axis == 0 else 1) if size is None else size
+        for axis, size in enumerate(shape)
+    )

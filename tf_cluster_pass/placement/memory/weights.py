@@ -1,0 +1,74 @@
+"""Finds the weights: variables, Consts, and the variables that a live graph is passed."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tf_cluster_pass.analysis.expansion import NONE, Role
+from tf_cluster_pass.analysis.shapes.values import Value
+from tf_cluster_pass.arrays import BoolArray, IntArray, indices, ints
+from tf_cluster_pass.graph import ops
+from tf_cluster_pass.graph.kinds import RESOURCE
+from tf_cluster_pass.placement.memory import kernels
+from tf_cluster_pass.placement.memory.buffers import Buffers
+from tf_cluster_pass.tf_internals import NodeDef
+
+# TensorFlow's shared_name for a variable that is shared with nothing.
+_ANONYMOUS = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """Named as in the Trace."""
+
+    sizes: list[int]
+    names: list[str]
+    first_op: IntArray
+    is_variable: BoolArray
+    op_weight: IntArray
+    tensor_weight: IntArray
+    use_op: IntArray
+    use_weight: IntArray
+
+
+def find_weights(buffers: Buffers, values: Sequence[Value]) -> Weights:
+    expansion = buffers.expansion
+    is_constant = buffers.where(lambda kind: kind.op in ops.CONSTANTS)
+    is_owner = is_constant | buffers.where(lambda kind: kind.op in ops.VARIABLES)
+    for op in indices(buffers.op_role == Role.FED):
+        value = values[expansion.first_tensor[op]]
+        is_owner[op] = value.dtype == RESOURCE and bool(value.parts)
+
+    numbers: dict[Hashable, int] = {}
+    sizes, names, first_op = [], [], []
+    op_weight = np.full(len(expansion), NONE, dtype=np.int64)
+    for op in indices(is_owner):
+        graph, node = expansion.graph_of(op), expansion.op_node[op]
+        shared = None if is_constant[op] else _shared_name(graph.nodes[node])
+        op_weight[op] = number = numbers.setdefault(shared or (graph.name, node), len(numbers))
+        if number == len(names):
+            value = values[expansion.first_tensor[op]]
+            sizes.append(sum(part.size for part in value.parts or (value,)))
+            names.append(graph.names[node])
+            first_op.append(op)
+
+    tensor_weight = op_weight[buffers.tensor_op[buffers.tensor_root]]
+    is_routing = buffers.where(kernels.only_passes_on) | (buffers.op_role > Role.CALL)
+    is_use = (tensor_weight[buffers.read_tensor] != NONE) & ~is_routing[buffers.read_op]
+    count = max(len(names), 1)
+    uses = np.unique(buffers.read_op[is_use] * count + tensor_weight[buffers.read_tensor[is_use]])
+    return Weights(
+        sizes, names, ints(first_op), ~is_constant[first_op], op_weight, tensor_weight,
+        uses // count, uses % count,
+    )  # fmt: skip
+
+
+def _shared_name(node: NodeDef) -> Hashable:
+    """Nodes that agree on this stand for one variable."""
+    container, name = (
+        node.attr[k].s if k in node.attr else b"" for k in ("container", "shared_name")
+    )
+    return (node.op, container, name) if name not in (b"", _ANONYMOUS) else None
