@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import enum
 import itertools
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -124,7 +125,11 @@ class _Completion:
         """The states after closing one bin around the largest item. Notes it in `bin_of`."""
         left = [self._items[index] for index in state.items]
         least_transient = min(item.transient for item in left)
-        holds = {bin_: max(self._capacity[bin_] - least_transient, 0) for bin_ in state.bins}
+        grain = math.gcd(*(item.resident for item in left)) or 1
+        holds = {
+            bin_: max(self._capacity[bin_] - least_transient, 0) // grain * grain
+            for bin_ in state.bins
+        }
         spare = sum(holds.values()) - sum(item.resident for item in left)
         if spare < 0:
             return

@@ -2,21 +2,48 @@
 
 Nothing is assumed of the full model but that it is no less than the bound. It need not grow with
 the tasks, nor treat equal devices alike. So only trying every assignment that the bound admits
-proves that none fits, and that ends only for few pieces. For the rest there is a seeded random walk.
+proves that none fits, and that ends only for few pieces. A seeded random walk takes turns with it,
+and now and then so does exact packing, each time with twice the effort.
 """
 
 from __future__ import annotations
 
+import itertools
 import random
 from collections.abc import Iterator
 
 import numpy as np
 
 from tf_cluster_pass.arrays import BoolArray, IntArray, indices, ints
+from tf_cluster_pass.placement.search.bins import NoPacking
+from tf_cluster_pass.placement.search.packing import Packer
 from tf_cluster_pass.placement.search.referee import Referee, Verdict
 
 _UPHILL_CHANCE = 0.03
 _RESTART_CHANCE = 0.02
+_FIRST_PACKING_STEPS = 20_000
+_PACKING_STEPS_PER_TURN = 100
+
+
+def persist(referee: Referee, allowed: BoolArray, sequence: IntArray) -> Verdict | None:
+    """Goes on from the nearest miss until there is a plan, surely none, or no time."""
+    assert referee.nearest is not None
+    packer = Packer(referee, allowed, sequence, referee.nearest.assignment)
+    steps, next_packing = _FIRST_PACKING_STEPS, 0
+    rounds = zip(
+        every_assignment(referee, allowed), _random_walk(referee, allowed, sequence), strict=False
+    )
+    for turn, verdict in enumerate(itertools.chain.from_iterable(rounds)):
+        if verdict and verdict.fits:
+            return verdict
+        if turn == next_packing:
+            found = packer.search(steps)
+            if found is not NoPacking.NOT_FOUND:
+                return found if isinstance(found, Verdict) else None
+            next_packing += steps // _PACKING_STEPS_PER_TURN
+            steps *= 2
+        referee.check_clock()
+    return None
 
 
 def every_assignment(referee: Referee, allowed: BoolArray) -> Iterator[Verdict | None]:
@@ -50,7 +77,7 @@ def every_assignment(referee: Referee, allowed: BoolArray) -> Iterator[Verdict |
                 )
 
 
-def random_walk(
+def _random_walk(
     referee: Referee, allowed: BoolArray, sequence: IntArray
 ) -> Iterator[Verdict | None]:
     """From the nearest miss, moves runs of pieces off full devices, for ever."""

@@ -8,8 +8,9 @@ so all but one device would idle, and whoever asks for balance wants them used. 
 most even split of compute alone. No device may then get less than half of the smallest share in
 that split. Within that, it minimises the largest load, and then evens out the others.
 
-latency adds up the loads, with a slice for the spill devices between any two others. That is exact
-for a chain and too high where branches overlap, so the result is ranked by its true latency.
+latency adds up the loads. Between any two devices the spill devices get a slice, which takes as
+long as its longest path. The sum is too high where slices overlap in time, so the orders are then
+ranked by their true latency.
 """
 
 from __future__ import annotations
@@ -112,7 +113,8 @@ class Slicer:
         return Slicing(lowest.cost, evened.slices)
 
     def _throughput(self) -> Slicing | None:
-        return best_slicing(self._steps, self._where_it_fits(self._strict_load), np.maximum)
+        load = self._where_it_fits(lambda device: self._where_allowed(device, self._load(device)))
+        return best_slicing(self._steps, load, np.maximum)
 
     def _latency(self) -> Slicing | None:
         referee = self._referee
@@ -121,7 +123,12 @@ class Slicer:
         for device in self._scope.devices:
             if device not in spill:
                 sequence += [device, *spill]
-        found = best_slicing(in_sequence(sequence), self._where_it_fits(self._strict_load), np.add)
+
+        def duration(device: int) -> FloatArray:
+            took = self._tables.longest_path(device) if device in spill else self._load(device)
+            return self._where_allowed(device, took)
+
+        found = best_slicing(in_sequence(sequence), self._where_it_fits(duration), np.add)
         if found is None:
             return None
         assignment = self._tables.assignment(found.slices)
@@ -132,10 +139,10 @@ class Slicer:
             return self._tables.time(device)
         return self._tables.time(device) + self._tables.transfer(device)
 
-    def _strict_load(self, device: int) -> FloatArray:
+    def _where_allowed(self, device: int, cost: FloatArray) -> FloatArray:
         """Infinite if the device refuses a piece: sending it elsewhere would break a pipeline."""
         refused = self._tables.total(~self._scope.allowed[device])
-        return np.where(refused > 0, np.inf, self._load(device))
+        return np.where(refused > 0, np.inf, cost)
 
     def _where_it_fits(self, cost: Callable[[int], FloatArray]) -> Costs:
         return self._by_kind(lambda d: np.where(self._overflow[d] <= 0, cost(d), np.inf))

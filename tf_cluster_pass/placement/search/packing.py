@@ -28,7 +28,8 @@ _MAX_ROUNDS = 6
 
 
 def items_of(pieces: Pieces, allowed: BoolArray) -> list[Item]:
-    masks = [int.from_bytes(row.tobytes(), "little") for row in _packed_columns(allowed)]
+    bits = np.packbits(allowed, axis=0, bitorder="little")
+    masks = [int.from_bytes(column.tobytes(), "little") for column in bits.T]
     return list(map(Item, pieces.resident.tolist(), pieces.transient.tolist(), masks))
 
 
@@ -94,6 +95,7 @@ class Packer:
         if poured is not None:
             return poured
         for core in cores(self._essential):
+            referee.check_clock()
             items = [self._items[piece] for piece in core]
             found = bins.pack(items, capacity, pools, steps, referee.check_clock)
             if found is NoPacking.IMPOSSIBLE:
@@ -160,7 +162,3 @@ def _largest_first(items: list[Item]) -> list[int]:
     sizes = ints([item.resident + item.transient for item in items])
     order: list[int] = np.argsort(-sizes, kind="stable").tolist()
     return order
-
-
-def _packed_columns(allowed: BoolArray) -> np.typing.NDArray[np.uint8]:
-    return np.ascontiguousarray(np.packbits(allowed, axis=0, bitorder="little").T)

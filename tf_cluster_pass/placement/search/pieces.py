@@ -67,6 +67,11 @@ def float_sums(labels: IntArray, values: FloatArray | IntArray, size: int) -> Fl
     return np.asarray(np.bincount(labels, values, minlength=size), dtype=np.float64)
 
 
+def any_along(matrix: BoolArray, axis: int) -> BoolArray:
+    """`any`, typed as the array that it is."""
+    return np.asarray(matrix.any(axis=axis))
+
+
 def distinct_pairs(first: IntArray, second: IntArray) -> tuple[IntArray, IntArray]:
     """The pairs in ascending order, each once."""
     base = int(second.max(initial=0)) + 1
@@ -85,7 +90,7 @@ def contract(problem: Problem) -> Pieces:
     for device, row in enumerate(allowed):
         row[of_task[~tasks.allowed[:, device]]] = False
     if not allowed.any(axis=0).all():
-        task = int(np.argmin(allowed.any(axis=0)[of_task]))
+        task = int(np.argmin(allowed[:, of_task].any(axis=0)))
         raise ValueError(f"no device allows every task in the group of task {task}")
 
     writer, reader = tensors.producer[tensors.use_tensor], tensors.use_task

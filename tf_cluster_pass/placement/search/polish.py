@@ -23,7 +23,8 @@ _LEAST_LOAD_GAIN = 0.01  # of the load; less is not worth another crossing
 
 
 def polish(referee: Referee, allowed: BoolArray, plan: Verdict, *, balance: bool) -> Verdict:
-    if not balance and len(np.unique(plan.assignment)) == 1 and not referee.devices.spill.any():
+    used = np.unique(plan.assignment)
+    if not balance and len(used) == 1 and not referee.devices.spill[used[0]]:
         return plan
     moves = _Mover(referee, allowed, plan, balance).run()
     for _ in range(min(_MAX_TRIALS, referee.spare_trials + 1)):
@@ -86,10 +87,8 @@ class _Mover:
     def _worth_a_look(self) -> IntArray:
         """Pieces at a cut, and those that could leave a device for other reasons; largest first."""
         nets, assignment = self._pieces.nets, self._start
-        is_cut = np.zeros(len(nets), dtype=np.bool_)
-        is_cut[
-            nets.pin_net[assignment[nets.pin_piece] != assignment[nets.producer][nets.pin_net]]
-        ] = 1
+        is_away = assignment[nets.pin_piece] != assignment[nets.producer[nets.pin_net]]
+        is_cut = np.bincount(nets.pin_net[is_away], minlength=len(nets)) > 0
         chosen = np.array(self._spill)[assignment] & (self._pieces.resident > 0)
         chosen[nets.pin_piece[is_cut[nets.pin_net]]] = True
         if self._balance:
@@ -111,7 +110,7 @@ class _Mover:
         if self._balance or self._pieces.resident[piece]:
             return None
         for net in self._nets_of[piece]:
-            target = self._device[self._pieces.nets.producer[net]]
+            target = self._device[int(self._pieces.nets.producer[net])]
             if self._may_move(piece, target) and self._gain(piece, target) == 0:
                 return target
         return None

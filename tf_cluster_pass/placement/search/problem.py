@@ -23,9 +23,12 @@ Objective = Literal["pack", "balance", "throughput", "latency"]
 
 pack: the fewest devices, the earlier ones first, then the least transfer.
 balance: the lowest load on the busiest device, among plans that give every device work.
-throughput: the lowest load on the busiest device, even if some device stays idle.
+throughput: the lowest load on the busiest device of a pipeline, even if some device stays idle.
 latency: the shortest run, if each device runs once, as a block, and a spill device runs any
     number of tasks at a time.
+
+The last two seek an order of the devices that no edge runs against. Where they find none that fits,
+they return a plan without one.
 
 A device's load is its tasks' time, and the transfer time of each tensor that enters or leaves it.
 """

@@ -9,6 +9,7 @@ import numpy as np
 from tf_cluster_pass.arrays import BoolArray, indices, ints
 from tf_cluster_pass.placement.search import bins, packing
 from tf_cluster_pass.placement.search.bins import Item, NoPacking
+from tf_cluster_pass.placement.search.pieces import any_along
 from tf_cluster_pass.placement.search.problem import DoesNotFit, Proof
 from tf_cluster_pass.placement.search.referee import Referee
 
@@ -30,7 +31,7 @@ class Shortfall:
 def shortfall(referee: Referee, allowed: BoolArray) -> Shortfall | None:
     """A sum that shows that nothing within `allowed` fits, if there is a simple one."""
     pieces = referee.pieces
-    everything = _confined_to(referee, allowed, allowed.any(axis=1))
+    everything = _confined_to(referee, allowed, any_along(allowed, 1))
     if everything.required > everything.available:
         return everything
 
@@ -59,7 +60,7 @@ def shortfall(referee: Referee, allowed: BoolArray) -> Shortfall | None:
 def does_not_fit(referee: Referee, found: Shortfall | None) -> DoesNotFit:
     """The answer for a shortfall, or without one, for a search that has tried everything."""
     pieces, nearest = referee.pieces, referee.nearest_miss()
-    whole = _confined_to(referee, pieces.allowed, pieces.allowed.any(axis=1))
+    whole = _confined_to(referee, pieces.allowed, any_along(pieces.allowed, 1))
     proof = found.proof if found else Proof.NO_PACKING
     found = found or whole
     required = found.required
@@ -78,7 +79,7 @@ def does_not_fit(referee: Referee, found: Shortfall | None) -> DoesNotFit:
 
 
 def _confined_to(referee: Referee, allowed: BoolArray, devices: BoolArray) -> Shortfall:
-    confined = ~allowed[~devices].any(axis=0)
+    confined = ~any_along(allowed[~devices], 0)
     required, available = referee.pieces.bound(confined), referee.room(devices)
     return Shortfall(Proof.TOTAL_TOO_SMALL, required, available, confined, devices)
 
@@ -88,13 +89,14 @@ def _devices_needed(referee: Referee) -> int | None:
     pieces, size = referee.pieces, int(referee.capacity.max())
     if not size or (pieces.resident + pieces.transient).max(initial=0) > size:
         return None
-    every_item = packing.items_of(pieces, np.ones((1, len(pieces)), dtype=np.bool_))
-    items = [every_item[piece] for piece in packing.essential(every_item)]
+    items = packing.items_of(pieces, np.ones((1, len(pieces)), dtype=np.bool_))
+    cores = [[items[piece] for piece in core] for core in packing.cores(packing.essential(items))]
     count = max(-(-pieces.bound(np.ones(len(pieces), dtype=np.bool_)) // size), 1)
     if pieces.allowed.all() and not referee.devices.pools:
+        # The devices of that size that were given are known not to do.
         count = max(count, int((referee.capacity == size).sum()) + 1)
     for _ in range(_MAX_DEVICE_COUNTS_TRIED):
-        if count > _MAX_DEVICES_PACKED or not _is_ruled_out(items, size, count):
+        if count > _MAX_DEVICES_PACKED or not any(_is_ruled_out(c, size, count) for c in cores):
             break
         count += 1
     return count

@@ -3,8 +3,8 @@
 Every other module only proposes. The referee runs the full memory model, never twice on the same
 assignment, and remembers the nearest miss. It also keeps the two limits on effort. Trials are
 counted, so running out of them changes a result the same way on every machine. The clock can only
-end the search as undecided: it is not read once there is a plan, nor during the first few trials,
-which a large model needs however long they take.
+end the search as undecided: it is not read once there is a plan, and it does not stop the first few
+trials, which a large model needs however long they take.
 """
 
 from __future__ import annotations
@@ -70,8 +70,8 @@ class Referee:
         return max(self._trial_allowance - self._trials, 0)
 
     def check_clock(self) -> None:
-        has_plan = self.nearest is not None and self.nearest.fits
-        if not has_plan and self.seconds > self._time_limit:
+        has_only_misses = self.nearest is not None and not self.nearest.fits
+        if has_only_misses and self.seconds > self._time_limit:
             raise OutOfTimeError
 
     def resident(self, assignment: IntArray) -> IntArray:

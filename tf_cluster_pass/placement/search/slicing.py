@@ -43,7 +43,7 @@ def slice_orders(
         misses.append(verdict)
         if not leader.revise(verdict):
             running.remove(leader)
-        if referee.spare_trials < _MAX_ROUNDS * len(running):
+        if referee.spare_trials < _MAX_ROUNDS * len(running):  # too few for a contest
             running = [leader] if leader in running else running[: bool(referee.spare_trials)]
     if misses:
         return min(misses, key=lambda miss: miss.excess).assignment
@@ -79,9 +79,13 @@ class _Contender:
         }
         if self._round == 1:
             self._margin[:] = max(errors.values(), default=0)  # the guess for idle devices
+        overshoot = np.maximum(verdict.peaks - self._referee.capacity, 0)
         for device, error in errors.items():
-            may_fall = self._round <= _ROUNDS_THAT_MAY_LOWER_A_MARGIN
-            self._margin[device] = error if may_fall else max(error, self._margin[device])
+            if self._round <= _ROUNDS_THAT_MAY_LOWER_A_MARGIN:
+                self._margin[device] = error
+            else:
+                # Exact corrections have not settled, so overcorrect.
+                self._margin[device] = max(error + overshoot[device], self._margin[device])
         self._propose()
         return not np.array_equal(self.assignment, verdict.assignment)
 

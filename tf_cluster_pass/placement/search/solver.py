@@ -22,12 +22,12 @@ from functools import cached_property
 
 import numpy as np
 
-from tf_cluster_pass.arrays import IntArray, indices, mask_of
+from tf_cluster_pass.arrays import indices, mask_of
 from tf_cluster_pass.placement.search import costs, last_resort, proofs
 from tf_cluster_pass.placement.search.bins import NoPacking
 from tf_cluster_pass.placement.search.orders import Order, orders
 from tf_cluster_pass.placement.search.packing import Packer
-from tf_cluster_pass.placement.search.pieces import contract
+from tf_cluster_pass.placement.search.pieces import any_along, contract
 from tf_cluster_pass.placement.search.polish import polish
 from tf_cluster_pass.placement.search.problem import Fits, Objective, Problem, Result, Undecided
 from tf_cluster_pass.placement.search.referee import OutOfTimeError, Referee, Verdict
@@ -35,7 +35,6 @@ from tf_cluster_pass.placement.search.scope import Scope, narrow, usable
 from tf_cluster_pass.placement.search.slicing import PIPELINE_OBJECTIVES, slice_orders
 
 _PACKING_STEPS = 20_000
-_PACKING_STEPS_PER_TRIAL = 200
 _MAX_SETS_LISTED = 200
 _MAX_SETS_TRIED = 6
 
@@ -50,15 +49,13 @@ def solve(problem: Problem, objective: Objective = "pack", *, time_limit: float 
     search = _Search(referee, objective)
     shortfall = proofs.shortfall(referee, pieces.allowed)
     try:
-        plan = None if shortfall else search.run()
+        verdict = (None if shortfall else search.run()) or search.nearest()
     except OutOfTimeError:
-        search.ensure_a_miss()
         return Undecided(referee.seconds, referee.nearest_miss())
-    if plan is None:
-        search.ensure_a_miss()
+    if not verdict.fits:
         return proofs.does_not_fit(referee, shortfall)
-    loads = costs.loads(pieces, problem.devices, plan.assignment)
-    return Fits(plan.assignment[pieces.of_task], plan.peaks, loads)
+    loads = costs.loads(pieces, problem.devices, verdict.assignment)
+    return Fits(verdict.assignment[pieces.of_task], verdict.peaks, loads)
 
 
 class _Search:
@@ -67,16 +64,16 @@ class _Search:
         self._as_pipeline = objective in PIPELINE_OBJECTIVES
         self._allowed = usable(referee)
         self._everything = Scope(tuple(range(len(referee.devices))), self._allowed)
+        self._has_choice = self._allowed.sum() > len(referee.pieces)
         has_memory = referee.capacity > 0
         self._preferred = indices(has_memory & ~referee.devices.spill) or indices(has_memory)
         self._reserves = [device for device in indices(has_memory) if device not in self._preferred]
-        self._must_spill = ~self._allowed[self._preferred].any(axis=0)
+        self._must_spill = ~any_along(self._allowed[self._preferred], 0)
 
     def run(self) -> Verdict | None:
         """None only if no plan exists."""
-        if self._allowed.sum() == len(self._referee.pieces):
-            only = self._referee.judge(self._everything.first_choice())
-            return only if only.fits else None
+        if not self._has_choice:
+            return self.nearest() if self.nearest().fits else None
         if self._objective == "pack" and (plan := self._on_one_device()):
             return plan
         for scope in self._widening_scopes():
@@ -85,9 +82,13 @@ class _Search:
         plan = self._persist()
         return plan and self._improve(self._everything, plan)
 
-    def ensure_a_miss(self) -> None:
-        if self._referee.nearest is None:
-            self._referee.judge(self._guide())
+    def nearest(self) -> Verdict:
+        """The best assignment judged so far; if there is none yet, the roomiest slicing."""
+        referee = self._referee
+        if referee.nearest is None and self._has_choice:
+            found = slice_orders(referee, self._everything, self._orders[:1], "pack")
+            referee.judge(found.assignment if isinstance(found, Verdict) else found)
+        return referee.nearest or referee.judge(self._everything.first_choice())
 
     @cached_property
     def _orders(self) -> list[Order]:
@@ -134,33 +135,20 @@ class _Search:
             packed = slice_orders(referee, scope, self._orders, "pack")
             if isinstance(packed, Verdict):
                 return packed
-        if np.log(scope.allowed.sum(axis=0)).sum() < math.log(referee.spare_trials + 1):
-            return _first_plan(last_resort.every_assignment(referee, scope.allowed))
+        log_of_assignment_count = np.log(scope.allowed.sum(axis=0)).sum()
+        if log_of_assignment_count < math.log(referee.spare_trials + 1):
+            verdicts = last_resort.every_assignment(referee, scope.allowed)
+            return next((verdict for verdict in verdicts if verdict and verdict.fits), None)
         return None
 
     def _persist(self) -> Verdict | None:
-        referee, sequence = self._referee, self._orders[0].pieces
-        self.ensure_a_miss()
-        assert referee.nearest is not None
-        if referee.nearest.fits:
-            return referee.nearest
-        packer = Packer(referee, self._allowed, sequence, referee.nearest.assignment)
-        exhaustion = last_resort.every_assignment(referee, self._allowed)
-        walk = last_resort.random_walk(referee, self._allowed, sequence)
-        steps = _PACKING_STEPS
-        while True:
-            found = packer.search(steps)
-            if found is not NoPacking.NOT_FOUND:
-                return found if isinstance(found, Verdict) else None
-            for _ in range(steps // _PACKING_STEPS_PER_TRIAL):
-                referee.check_clock()
-                try:
-                    plan = _first_plan(iter([next(exhaustion)])) or _first_plan(iter([next(walk)]))
-                except StopIteration:
-                    return None
-                if plan:
-                    return plan
-            steps *= 2
+        for device in self._everything.devices:
+            if scope := self._scope([device]):
+                self._referee.judge(scope.first_choice())
+        nearest = self.nearest()
+        if nearest.fits:
+            return nearest
+        return last_resort.persist(self._referee, self._allowed, self._orders[0].pieces)
 
     def _improve(self, scope: Scope, plan: Verdict) -> Verdict:
         if self._as_pipeline:
@@ -175,7 +163,7 @@ class _Search:
             return None
         for size in (len(used) - 1, len(used)):
             scopes = (self._scope(s) for s in self._sets_of(size) if (size, s) < (len(used), used))
-            for scope in itertools.islice(filter(None, scopes), _MAX_SETS_TRIED):
+            for scope in filter(None, scopes):
                 if self._referee.spare_trials and (better := self._attempt(scope)):
                     return scope, better
         return None
@@ -196,7 +184,8 @@ class _Search:
             if referee.room(mask_of(len(referee.devices), devices)) >= need:
                 distinct.setdefault(tuple(sorted(self._kind[d] for d in devices)), list(devices))
         sets = list(distinct.values())
-        return sets[: _MAX_SETS_TRIED - 1] + sets[_MAX_SETS_TRIED - 1 :][-1:]
+        del sets[_MAX_SETS_TRIED - 1 : -1]
+        return sets
 
     @cached_property
     def _kind(self) -> list[tuple[int, int]]:
@@ -210,13 +199,3 @@ class _Search:
                 zip(referee.capacity, self._allowed, strict=True)
             )
         ]
-
-    def _guide(self) -> IntArray:
-        if self._allowed.sum() == len(self._referee.pieces):
-            return self._everything.first_choice()
-        found = slice_orders(self._referee, self._everything, self._orders[:1], "pack")
-        return found.assignment if isinstance(found, Verdict) else found
-
-
-def _first_plan(verdicts: Iterator[Verdict | None]) -> Verdict | None:
-    return next((verdict for verdict in verdicts if verdict and verdict.fits), None)

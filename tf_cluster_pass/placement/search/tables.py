@@ -10,11 +10,12 @@ time, and its neighbours pay a toll on every other device.
 
 from __future__ import annotations
 
+import math
 from functools import cached_property
 
 import numpy as np
 
-from tf_cluster_pass.arrays import BoolArray, FloatArray, IntArray, ints
+from tf_cluster_pass.arrays import BoolArray, FloatArray, IntArray, grouped, ints
 from tf_cluster_pass.placement.search.orders import Order
 from tf_cluster_pass.placement.search.pieces import distinct_pairs, float_sums, maxima, sums
 from tf_cluster_pass.placement.search.referee import Referee
@@ -22,7 +23,8 @@ from tf_cluster_pass.placement.search.scope import Scope
 
 _MAX_PIECES_FOR_EVERY_CUT = 600
 _WINDOWS_PER_DEVICE = 20
-_MIN_WINDOWS, _MAX_WINDOWS = 150, 400
+_MIN_WINDOWS = 150
+_MAX_CELLS = 8_000_000  # in one matrix for each device
 
 
 class Tables:
@@ -53,10 +55,24 @@ class Tables:
 
     def total(self, by_piece: FloatArray | IntArray | BoolArray) -> FloatArray:
         before = np.append(0.0, np.cumsum(by_piece[self._sequence]))[self._cuts]
-        return before[:, None] - before
+        totals: FloatArray = before[:, None] - before
+        return totals
 
     def time(self, device: int) -> FloatArray:
         return self.total(self._pieces.time[device]) + float(self._fixed_time[device])
+
+    def longest_path(self, device: int) -> FloatArray:
+        """A slice's time if pieces run side by side. Those between two candidates do not."""
+        pieces, count = self._pieces, self.size - 1
+        tails, heads = self._position[pieces.tails], self._position[pieces.heads]
+        inside = (tails >= 0) & (tails < heads)
+        heads, tails = distinct_pairs(self._block[heads[inside]], self._block[tails[inside]])
+        duration = float_sums(self._block, pieces.time[device, self._sequence], count)
+        finish = np.zeros((self.size, self.size))  # [block + 1, start]
+        for block, inputs in enumerate(grouped(heads, tails + 1, count)):
+            begin = finish[inputs, : block + 1].max(axis=0, initial=0)
+            finish[block + 1, : block + 1] = begin + duration[block]
+        return np.maximum.accumulate(finish, axis=0)
 
     def transfer(self, device: int) -> FloatArray:
         if self._scope.allowed[device].all() and not self._fixed.any():
@@ -118,7 +134,8 @@ class Tables:
         is_first, is_last = _ends(net)
         gaps = self._grid(block[~is_last] + 1, block[~is_first], size[net[~is_last]])
         passing = gaps.cumsum(axis=1)[::-1].cumsum(axis=0)[::-1]
-        return np.maximum(alive - passing, self._transient)
+        own: FloatArray = alive - passing
+        return np.maximum(own, self._transient)
 
     def _grid(self, starts: IntArray, ends: IntArray, values: FloatArray | IntArray) -> FloatArray:
         return float_sums(ends * self.size + starts, values, self.size**2).reshape(self.size, -1)
@@ -134,7 +151,7 @@ class Tables:
         values, length = by_net[self._pin_net[is_first]], len(self._sequence) + 1
         begun = float_sums(self._pin_position[is_first], values, length)
         ended = float_sums(self._pin_position[is_last] + past_last, values, length)
-        return np.cumsum(begun - ended)
+        return (begun - ended).cumsum()
 
     def _tolls(self, device: int) -> FloatArray:
         """By piece, the transfer to neighbours that cannot be on `device` with it."""
@@ -156,7 +173,7 @@ class Tables:
         weight = np.zeros(len(self._sequence))
         for values in (self._pieces.resident, self._pieces.time[devices[0]], ~self._fixed):
             weight += values[self._sequence] / (values[self._sequence].sum() or 1)
-        count = min(max(_WINDOWS_PER_DEVICE * len(devices), _MIN_WINDOWS), _MAX_WINDOWS)
+        count = _window_count(len(devices))
         window = ints(np.append(0, np.cumsum(weight))[possible] * count / weight.sum())
         crossing = np.append(0, self._spanning(self._pieces.nets.transfer_time, past_last=0))
         is_first, is_last = _ends(window)
@@ -175,6 +192,13 @@ class Tables:
             need = np.cumsum(resident[start:]) + np.maximum.accumulate(transient[start:])
             cuts.append(start + int(np.searchsorted(need, capacity[device], side="right")))
         return cuts
+
+
+def _window_count(devices: int) -> int:
+    """A multiple of `devices`, so that an even split is among the candidates."""
+    wanted = max(_WINDOWS_PER_DEVICE * devices, _MIN_WINDOWS)
+    affordable = math.isqrt(_MAX_CELLS // devices) // 2
+    return max(min(wanted, affordable) // devices, 1) * devices
 
 
 def _ends(labels: IntArray) -> tuple[BoolArray, BoolArray]:

@@ -1,0 +1,86 @@
+import itertools
+import random
+
+import numpy as np
+import pytest
+
+from tests.support import placement_problems as naive
+from tf_cluster_pass.placement.search import costs
+from tf_cluster_pass.placement.search.orders import Order, orders
+from tf_cluster_pass.placement.search.pieces import contract
+from tf_cluster_pass.placement.search.referee import Referee
+from tf_cluster_pass.placement.search.scope import Scope
+from tf_cluster_pass.placement.search.solver import solve
+from tf_cluster_pass.placement.search.tables import Tables
+
+
+def random_graph(seed, **options):
+    rng = random.Random(seed)
+    edges = {(rng.randrange(task), task) for task in range(1, 12) for _ in range(2)}
+    edges |= {(task, rng.randrange(task + 1, 12)) for task in range(11)}
+    resident, sizes, transient = ([rng.randint(0, 9) for _ in range(12)] for _ in range(3))
+    sizes[-1] = 0  # nothing reads it
+    return naive.problem(
+        resident, [999] * 3, edges=sorted(edges), sizes=sizes, transient=transient, **options
+    )
+
+
+def test_tables_agree_with_each_slice_computed_alone():
+    for seed in naive.seeds(10):
+        problem = naive.with_lifetimes(random_graph(seed))
+        pieces, tasks = contract(problem), np.arange(12)
+        order = Order(tasks, np.ones(13, dtype=bool))
+        tables = Tables(Referee(problem, pieces, 1), Scope((0,), pieces.allowed), order, tasks < 0)
+        for start, end in itertools.combinations_with_replacement(range(13), 2):
+            assignment = 1 - ((start <= tasks) & (tasks < end))
+            assert tables.transfer(0)[end, start] == naive.transfers_of(problem, assignment)[0]
+            assert tables.bound(0)[end, start] == naive.bound_peaks(problem, assignment)[0]
+            assert tables.estimate(0)[end, start] >= problem.peaks(assignment)[0]
+        assert tables.estimate(0)[12, 0] == problem.peaks(tasks * 0)[0]
+
+
+def test_a_tensor_that_passes_over_a_slice_takes_no_room_in_it():
+    problem = naive.problem([0] * 4, [99], edges=[(0, 3), (1, 2)], sizes=[50, 7, 0, 0])
+    pieces = contract(problem)
+    order = Order(np.arange(4), np.ones(5, dtype=bool))
+    fixed = np.zeros(4, dtype=bool)
+    tables = Tables(Referee(problem, pieces, 1), Scope((0,), pieces.allowed), order, fixed)
+    assert (tables.estimate(0)[3, 1], tables.estimate(0)[3, 0]) == (7, 57)
+
+
+def test_every_cut_of_a_pipeline_order_has_all_edges_running_forward():
+    for seed in naive.seeds(40):
+        pieces = contract(random_graph(seed, groups=[random.Random(seed).sample(range(12), 2)]))
+        for order in orders(pieces, as_pipeline=True):
+            assert sorted(order.pieces) == list(range(len(pieces)))
+            position = np.argsort(order.pieces)
+            for cut in np.flatnonzero(order.may_cut):
+                assert not ((position[pieces.heads] < cut) & (position[pieces.tails] >= cut)).any()
+
+
+def test_throughput_of_a_chain_is_the_best_of_all_cuts_and_device_orders():
+    for seed in naive.seeds(15):
+        rng = np.random.default_rng(seed)
+        problem = naive.problem(
+            rng.integers(1, 9, 7),
+            rng.integers(20, 40, 3),
+            sizes=rng.integers(0, 4, 7),
+            time=rng.uniform(1, 9, 7),
+            speed=rng.uniform(1, 3, 3),
+        )
+        slicings = (
+            np.repeat(devices, np.diff([0, *cuts, 7]))
+            for devices in itertools.permutations(range(3))
+            for cuts in itertools.combinations_with_replacement(range(8), 2)
+        )
+        best = min(max(naive.loads_of(problem, a)) for a in slicings if naive.is_plan(problem, a))
+        assert solve(problem, "throughput").loads.max() == pytest.approx(best), seed
+
+
+def test_latency_overlaps_spilled_branches_and_is_infinite_for_a_cycle():
+    edges = [(0, 1), (0, 2), (1, 3), (2, 3)]
+    problem = naive.problem([0] * 4, [9] * 3, edges=edges, sizes=0, time=[1, 5, 7, 1], spill=[2])
+    pieces = contract(problem)
+    assert costs.latency(pieces, problem.devices, np.array([0, 2, 2, 1])) == 9
+    assert costs.latency(pieces, problem.devices, np.array([0, 0, 0, 1])) == 14
+    assert costs.latency(pieces, problem.devices, np.array([0, 1, 0, 0])) == np.inf
