@@ -81,6 +81,10 @@ def test_first_matching_config_pin_holds():
     result = placed(chain(), pins=(Pin("layer1/*", "CPU:0"), Pin("layer[0-2]/*", "CPU:1")))
     _, ran = run_traced(result.graph_def, "y", X, before=["init"])
     assert [ran[f"layer{i}/MatMul"] for i in range(3)] == ["CPU:1", "CPU:0", "CPU:1"]
+    main = result.program.main
+    reasons = result.placement.device_reasons(main)
+    assert reasons[main.index["layer1/w"]] == 'the pin "layer1/*"'
+    assert main.index["layer3/w"] not in reasons
     assert not result.warnings
 
 
@@ -129,7 +133,7 @@ def test_tables_queues_and_callbacks_stay_with_tensorflow():
         tf1.tables_initializer(name="init")
     result = placed(graph.as_graph_def(), [device("CPU:1")])
     staying = [n for n in result.graph_def.node if any(k in n.op for k in ("Table", "Queue", "Py"))]
-    assert len(staying) == 7 and not any(node.device for node in staying)
+    assert len(staying) == 7 and all(node in graph.as_graph_def().node for node in staying)
     value, ran = run_traced(result.graph_def, "y", {"keys": [2, 3]}, before=["init"])
     assert value.tolist() == [400, 1]
     assert {ran[node.name] for node in staying if node.name in ran} == {"CPU:0"}

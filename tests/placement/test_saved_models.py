@@ -105,10 +105,11 @@ def test_split_holds_under_both_loaders(forward, tmp_path):
         ran = devices_in(partitions)
         handles = [n.name for graph in partitions for n in graph.node if n.op == "VarHandleOp"]
         assert {name: ran[name] for name in handles}.items() <= result.written.items()
-        for function in (loaded.signatures["serving_default"], loaded, plain):
-            value, partitions = call_traced(function, x=tf.constant(x))
-            np.testing.assert_allclose(tf.nest.flatten(value)[0], wanted, atol=1e-5)
-            assert matmul_devices(partitions) == {"CPU:0", "CPU:1"}
+    for function in (loaded.signatures["serving_default"], loaded, plain):
+        value, partitions = call_traced(function, x=tf.constant(X))
+        assert matmul_devices(partitions) == {"CPU:0", "CPU:1"}
+        values = tf.nest.flatten([value, function(x=tf.constant(-X))])
+        np.testing.assert_allclose(values, expected, atol=1e-5)
 
 
 def test_model_without_signatures_is_planned_by_its_functions(tmp_path):

@@ -19,6 +19,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+import numpy.typing as npt
 
 from tf_cluster_pass.analysis.kernels import has_kernels_for
 from tf_cluster_pass.arrays import BoolArray, IntArray, indices, ints, mask_of
@@ -42,6 +43,7 @@ class Choices:
     allowed: BoolArray  # [group, device], never empty for a group
     is_written: BoolArray  # by group; the others are left as they are
     pins: Pins  # the model's own
+    reasons: npt.NDArray[np.object_]  # by group: the rule that left it no free choice, or ""
     warnings: Sequence[str]
 
 
@@ -57,16 +59,18 @@ def find_choices(
     is_unknown = groups.holding(sites.where(lambda kind: kind.definition is None))
     stays = groups.holding(mobility.staying_sites(sites, groups))
 
-    lacks_kernel = rules.narrow(rules.where_all(mobility.can_run))
+    lacks_kernel = rules.narrow(rules.where_all(mobility.can_run), reason=_BY_KERNELS)
     is_stranded = rules.keep_model_pins(pins)
     is_fixed = lacks_kernel | is_stranded
-    is_denied = rules.narrow(rules.where_all(mobility.is_permitted), ~(stays | is_fixed))
+    permitted = rules.where_all(mobility.is_permitted)
+    is_denied = rules.narrow(permitted, ~(stays | is_fixed), reason=_BY_OP_LISTS)
     rules.refuse_denied(is_denied & is_counted & ~is_pinned)
     is_fixed |= is_denied & ~is_pinned
     is_sent = rules.follow_config_pins(settings, is_fixed | is_unknown)
     stays &= ~is_sent
     rules.narrow(np.array([has_kernels_for(device.type) for device in devices]), stays)
     rules.leave_to_tensorflow(stays | is_fixed)
+    rules.reasons[stays & ~is_pinned] = _BY_TENSORFLOW
     is_on_host = rules.narrow(np.arange(len(devices)) < len(listed))
 
     rules.warn(lacks_kernel & is_counted, _NO_KERNEL)
@@ -76,9 +80,12 @@ def find_choices(
     has_variable = groups.holding(sites.where(lambda kind: kind.op in ops.VARIABLES))
     is_written = ~is_fixed & (has_variable | ~stays)
     warnings = [*_unchecked_types(listed), *rules.warnings]
-    return Choices(devices, len(listed), rules.allowed, is_written, pins, warnings)
+    return Choices(devices, len(listed), rules.allowed, is_written, pins, rules.reasons, warnings)
 
 
+_BY_KERNELS = "other devices lack a kernel for it, or for a node that must be with it"
+_BY_OP_LISTS = "allow_ops or deny_ops keeps it, or a node that must be with it, off other devices"
+_BY_TENSORFLOW = "tables, queues, callbacks, file access and unknown ops are not moved"
 _NO_KERNEL = "None of the devices has a kernel for {nodes}, so TensorFlow chooses the device."
 _ON_HOST = f"{HOST} is added to the plan for {{nodes}}, which cannot move to the other devices."
 _PINNED_TO_HOST = f"{HOST} is added to the plan, because the model pins {{nodes}} to it. {_CLEAR}"
@@ -113,13 +120,18 @@ class _Rules:
     def __init__(self, sites: Sites, groups: Groups, devices: Sequence[Device]) -> None:
         self._sites, self._groups, self._devices = sites, groups, devices
         self.allowed = np.ones((groups.count, len(devices)), dtype=np.bool_)
+        self.reasons = np.full(groups.count, "", dtype=object)
         self.warnings: list[str] = []
 
-    def narrow(self, wish: BoolArray, among: BoolArray | None = None) -> BoolArray:
+    def narrow(
+        self, wish: BoolArray, among: BoolArray | None = None, reason: str = ""
+    ) -> BoolArray:
         """Keeps the wished devices, in all groups or `among` some. Returns those that have none."""
         among = np.ones(self._groups.count, dtype=np.bool_) if among is None else among
         narrowed = self.allowed & wish
         is_met = narrowed.any(axis=1)
+        if reason:
+            self.reasons[among & is_met & (narrowed != self.allowed).any(axis=1)] = reason
         self.allowed = np.where((is_met & among)[:, None], narrowed, self.allowed)
         return np.asarray(among & ~is_met)
 
@@ -138,12 +150,12 @@ class _Rules:
         wish = np.ones_like(self.allowed)
         rows, columns = np.nonzero(~admitted[pins.name])
         wish[pin_group[rows], columns] = False
-        is_stranded = self.narrow(wish)
+        is_stranded, first = self.narrow(wish), pins.first_by_group(self._groups)
+        self._explain(first != NO_PIN, first, [f"the model asks for {name}" for name in pins.names])
         if not is_stranded.any():
             return is_stranded
         # Soft placement gives up the device's type and number, and keeps its task.
         tasks = replace(pins, names=[replace(name, type=None, index=None) for name in pins.names])
-        first = pins.first_by_group(self._groups)
         self.narrow(admitted[first], is_stranded)
         self.narrow(tasks.admitted(self._devices)[first], is_stranded)
         self.leave_to_tensorflow(is_stranded)
@@ -182,6 +194,7 @@ class _Rules:
         admitted, first = pins.admitted(self._devices), pins.first_by_group(self._groups)
         is_asked = (first != NO_PIN) & ~is_immovable
         is_sent = is_asked & ~self.narrow(admitted[first], is_asked)
+        self._explain(is_sent, first, [f'the pin "{pin.pattern}"' for pin in settings.pins])
         self.leave_to_tensorflow(is_immovable & (first != NO_PIN))
         is_unmet = ~(self.allowed[self._groups.of_site[pins.site]] & admitted[pins.name]).any(
             axis=1
@@ -197,6 +210,9 @@ class _Rules:
         order = _preference(self._devices)
         preferred = order[np.argmax(self.allowed[among][:, order], axis=1)]
         self.allowed[among] = preferred[:, None] == np.arange(len(self._devices))
+
+    def _explain(self, among: BoolArray, number: IntArray, reasons: list[str]) -> None:
+        self.reasons[among] = np.array(reasons, dtype=object)[number[among]]
 
     def warn(self, concerned: BoolArray, text: str) -> None:
         if concerned.any():

@@ -31,6 +31,7 @@ TRANSFER_SECONDS = 5e-6  # for a tensor of any size
 
 # When the total is already known to be too small, the search only looks for a near miss.
 _NEAR_MISS_SECONDS = 0.5
+_MAX_BYTES = 2**61  # keeps sums within 64 bits
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +71,7 @@ class Fitter:
         self._is_on_host = ~choices.allowed[:, : len(self.listed)].any(axis=1)[op_group]
         self.devices: Sequence[Device] = choices.devices if self._is_on_host.any() else self.listed
         self._allowed = choices.allowed[:, : len(self.devices)]
+        self._gpus = [index for index, device in enumerate(self.devices) if device.type == "GPU"]
         self.usable_bytes = ints([device.usable_bytes for device in self.devices])
         self.available_bytes = sum(device.usable_bytes for device in self.listed)
         self._latest: tuple[Trace, IntArray, Estimate] | None = None
@@ -83,7 +85,7 @@ class Fitter:
                 len(self.devices),
                 concurrency=self._settings.concurrency,
                 engine_weight_copies=self._engine_weight_copies,
-                gpus=[index for index, device in enumerate(self.devices) if device.type == "GPU"],
+                gpus=self._gpus,
             )
             latest = self._latest = trace, assignment.copy(), found
         return latest[2]
@@ -114,12 +116,10 @@ class Fitter:
     def _attempt(
         self, trace: Trace, group: IntArray, allowed: BoolArray, seconds: float
     ) -> Attempt:
-        resident = np.zeros(len(trace), dtype=np.int64)
-        np.add.at(resident, trace.weight_op, trace.weight_bytes)
         speeds = np.array([device.speed for device in self.devices])
         tasks = Tasks(
-            resident=resident,
-            transient=trace.op_floor_bytes,
+            resident=self._resident(trace),
+            transient=self._transient(trace),
             time=trace.op_seconds[:, None] / speeds,
             allowed=allowed[group],
             group=group,
@@ -131,6 +131,21 @@ class Fitter:
             peaks=lambda assignment: self.estimate(trace, assignment).peak_bytes,
         )
         return Attempt(trace, problem, solve(problem, self._settings.strategy, time_limit=seconds))
+
+    def _resident(self, trace: Trace) -> IntArray:
+        """Each weight at its owner, and an engine's copies of it at one of its users."""
+        resident = np.zeros(len(trace), dtype=np.int64)
+        np.add.at(resident, trace.weight_op, trace.weight_bytes)
+        used, first_use = np.unique(trace.use_weight, return_index=True)
+        copies = trace.weight_bytes[used] * self._engine_weight_copies
+        np.add.at(resident, trace.use_op[first_use], copies)
+        return resident
+
+    def _transient(self, trace: Trace) -> IntArray:
+        """What each op needs on any device. Proofs rest on it, so it must never be too high."""
+        floor = trace.op_floor_bytes - (trace.op_scratch_bytes if self._gpus else 0)
+        calls = self._settings.concurrency
+        return np.minimum(floor, _MAX_BYTES // calls) * calls
 
     def _tensors(self, trace: Trace) -> Tensors:
         is_local = all(device.parsed.is_local for device in self.devices)

@@ -76,12 +76,14 @@ def place(
     device[op_group] = attempt.assignment
     device = follow_neighbours(device, groups, choices.allowed, weight_bytes)
     requests = Requests(sites, groups, choices, device)
+    reasons = choices.reasons[groups.of_site].tolist()
     graphs = {}
     for graph in sites.graphs:
         span = sites.span(graph)
         graphs[graph.name] = GraphPlacement(
             requests.devices[span],
             requests.requests[span],
+            reasons[span],
             trace.edge_bytes(graph),
             weight_bytes[span],
         )

@@ -100,8 +100,9 @@ class Refusal:
         """It is named after its largest weight, or after its op if that needs more."""
         tasks, trace = self._attempt.problem.tasks, self._attempt.trace
         resident, transient = tasks.resident[members], tasks.transient[members]
-        if resident.sum() > transient.max():
-            name = trace.weight_names[trace.op_weight[members[np.argmax(resident)]]]
+        weights = np.flatnonzero(np.isin(trace.weight_op, members))
+        if len(weights) and resident.sum() > transient.max():
+            name = trace.weight_names[weights[np.argmax(trace.weight_bytes[weights])]]
         else:
             name = self._sites.name(self._sites.of_ops(trace)[members[np.argmax(transient)]])
         return _Piece(name, int(resident.sum() + transient.max()), int(resident.sum()))

@@ -15,6 +15,7 @@ from tf_cluster_pass.protos.report_pb2 import Report
 class GraphPlacement:
     devices: list[str]  # by node, as reports name them; empty where TensorFlow chooses
     requests: list[str]  # by node, what to write into it; empty leaves the node as it is
+    reasons: list[str]  # by node, in plain words; empty where the search was free to choose
     edge_bytes: IntArray
     weight_bytes: IntArray  # by node; each weight of the model counts at one node only
 
@@ -31,6 +32,9 @@ class Placement:
 
     def devices_of(self, graph: Graph) -> list[str]:
         return self.graphs[graph.name].devices
+
+    def device_reasons(self, graph: Graph) -> dict[int, str]:
+        return {node: text for node, text in enumerate(self.graphs[graph.name].reasons) if text}
 
     def edge_bytes(self, graph: Graph) -> IntArray:
         return self.graphs[graph.name].edge_bytes
