@@ -83,9 +83,7 @@ def main() -> None:
     parser.add_argument("--models", type=Path, help="a folder that workloads.py has filled")
     parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
-    print(
-        f"{'graph':16}{'nodes':>8}{'XLA':>10}{'ours':>10}{'ratio':>8}{'target':>8}{'with memory check':>19}"
-    )
+    print("graph              nodes       XLA      ours   ratio  target  with memory check")
     with tempfile.TemporaryDirectory() as scratch:
         for name in arguments.names:
             graph_def, fetch = load(name, arguments.models or Path(scratch))

@@ -145,7 +145,8 @@ def main() -> None:
             for nodes in (arguments.nodes, 10 * arguments.nodes)
         )
         print(
-            f"{shape:16} time {small[0]:5.2f} s -> {large[0]:5.1f} s ({large[0] / small[0]:4.1f}x)   "
+            f"{shape:16} "
+            f"time {small[0]:5.2f} s -> {large[0]:5.1f} s ({large[0] / small[0]:4.1f}x)   "
             f"memory {small[1]:4.0f} MiB -> {large[1]:4.0f} MiB ({large[1] / small[1]:4.1f}x)   "
             f"process {large[2]:4.0f} MiB",
             flush=True,

@@ -21,9 +21,12 @@ from tensorflow.core.protobuf.meta_graph_pb2 import (
 from tensorflow.core.protobuf.queue_runner_pb2 import QueueRunnerDef
 from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 from tensorflow.core.util.event_pb2 import Event
 from tensorflow.python.client import device_lib, pywrap_tf_session
 from tensorflow.python.eager import context as eager_context
+from tensorflow.python.eager import record as tape
+from tensorflow.python.eager import wrap_function
 from tensorflow.python.framework import function_def_to_graph, kernels, op_def_registry
 from tensorflow.python.grappler import cluster as grappler_cluster
 from tensorflow.python.grappler import item as grappler_item
@@ -53,6 +56,7 @@ __all__ = [
     "TensorInfo",
     "TensorProto",
     "TensorShapeProto",
+    "TrackableObjectGraph",
     "VariableDef",
     "WhileContextDef",
     "device_lib",
@@ -66,6 +70,8 @@ __all__ = [
     "pywrap_tf_session",
     "saved_model_load",
     "script_ops",
+    "tape",
     "tf_optimizer",
     "types_pb2",
+    "wrap_function",
 ]

@@ -1,0 +1,121 @@
+"""Random whole programs: variables, state, branches, loops and nested calls, on [n, 4] floats.
+
+One value runs through every step, so the order of side effects is fixed. Branches depend on
+inputs only, so a rounding difference cannot change the path.
+"""
+
+import random
+
+import numpy as np
+import tensorflow as tf
+
+WIDTH = 4
+INPUTS = [
+    tf.TensorSpec([None, WIDTH], name="x"),
+    tf.TensorSpec([2], tf.bool, name="flags"),
+    tf.TensorSpec([], tf.int32, name="choice"),
+]
+FEEDS = [
+    (
+        np.linspace(-1, 1, rows * WIDTH, dtype=np.float32).reshape(rows, WIDTH),
+        flags,
+        np.int32(choice),
+    )
+    for rows, flags, choice in [(2, [True, False], 0), (3, [False, True], 2), (2, [True, True], 1)]
+]
+
+_PLAIN = [
+    lambda a, b: tf.tanh(a) * b,
+    lambda a, b: tf.nn.relu(a) - 0.5 * b,
+    lambda a, b: tf.nn.softmax(a) + tf.sigmoid(b),
+    lambda a, b: tf.math.special.bessel_j0(a),
+    lambda a, b: a - tf.reduce_mean(b, axis=1, keepdims=True),
+    lambda a, b: tf.reshape(tf.transpose(a), tf.shape(b)),
+    lambda a, b: tf.concat(tf.split(a, 2, axis=1)[::-1], axis=1),
+    lambda a, b: tf.where(tf.range(WIDTH) < 2, a, b),
+]
+
+
+class RandomProgram(tf.Module):
+    """Makes its variables in the current graph. The same seed gives the same program."""
+
+    def __init__(self, seed, size=6):
+        super().__init__()
+        draw, values = random.Random(seed), np.random.default_rng(seed)
+        shapes = [(WIDTH, WIDTH)] * 3 + [(WIDTH,)] * 2
+        self.held = [tf.Variable(values.uniform(-0.5, 0.5, s).astype(np.float32)) for s in shapes]
+        self.run = _block(draw, tuple(self.held), size, depth=0)
+
+    def __call__(self, x, flags, choice):
+        y = self.run(x, flags, choice)
+        return {"y": y, "total": tf.reduce_sum(y) + tf.reduce_sum(x)}
+
+
+def _block(draw, variables, size, depth):
+    steps = [(_step(draw, variables, depth), draw.random()) for _ in range(size)]
+
+    def run(x, flags, choice):
+        values = [x]
+        for step, position in steps:
+            values.append(step(values[-1], values[int(position * len(values))], flags, choice))
+        return values[-1]
+
+    return run
+
+
+def _step(draw, variables, depth):
+    kind = draw.choice(
+        ["plain"] * 4 + ["dense", "dense", "lookup", "state"] + ["nested"] * (4 - 2 * depth)
+    )
+    plain, matrix, state = (
+        draw.choice(_PLAIN),
+        draw.choice(variables[:3]),
+        draw.choice(variables[3:]),
+    )
+
+    def update(a, b, flags, choice):
+        with tf.control_dependencies([a]):
+            before = state.read_value()
+        with tf.control_dependencies([before]):
+            return a + before - 2.0 * state.assign_add(0.1 * tf.tanh(a[0]))
+
+    if kind == "nested":
+        return _nested(draw, variables, depth + 1)
+    return {
+        "plain": lambda a, b, flags, choice: plain(a, b),
+        "dense": lambda a, b, flags, choice: tf.tanh(a @ matrix + 0.25),
+        "lookup": lambda a, b, flags, choice: a + tf.gather(matrix, choice),
+        "state": update,
+    }[kind]
+
+
+def _nested(draw, variables, depth):
+    first, second = (_block(draw, variables, draw.randint(1, 3), depth) for _ in range(2))
+    flag = draw.randrange(2)
+
+    def cond(a, b, flags, choice):
+        return tf.cond(
+            flags[flag], lambda: first(a, flags, choice), lambda: second(a + b, flags, choice)
+        )
+
+    def case(a, b, flags, choice):
+        branches = [
+            lambda: first(a, flags, choice),
+            lambda: a * 0.5,
+            lambda: second(a, flags, choice),
+        ]
+        return tf.switch_case(choice, branches)
+
+    def loop(a, b, flags, choice):
+        def body(turn, value):
+            return turn + 1, tf.tanh(first(value, flags, choice) + b)
+
+        shapes = (tf.TensorShape([]), tf.TensorShape(None))
+        result = tf.while_loop(lambda turn, _: turn < choice, body, (0, a), shapes)[1]
+        return tf.ensure_shape(result, [None, WIDTH])
+
+    def call(a, b, flags, choice):
+        function = tf.function(lambda *arguments: first(*arguments), autograph=False)
+        return function(function(a, flags, choice) - b, flags, choice)
+
+    return draw.choice([cond, case, loop, call])

@@ -1,0 +1,102 @@
+"""Random whole programs give the same results under every back end, offline and live."""
+
+import contextlib
+import itertools
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_cluster_pass as tcp
+from tests.support.graphs import session_for
+from tests.support.passes import case_count
+from tests.support.random_programs import FEEDS, INPUTS, RandomProgram
+
+tf1 = tf.compat.v1
+FETCHES = ["y:0", "total:0"]
+
+
+@contextlib.contextmanager
+def control_flow(version):
+    (tf1.disable_control_flow_v2 if version == 1 else tf1.enable_control_flow_v2)()
+    try:
+        yield
+    finally:
+        tf1.enable_control_flow_v2()
+
+
+def as_graph(seed):
+    with control_flow(1 + seed % 2), tf.Graph().as_default() as graph:
+        inputs = [tf1.placeholder(spec.dtype, spec.shape, spec.name) for spec in INPUTS]
+        program = RandomProgram(seed)
+        for name, output in program(*inputs).items():
+            tf.identity(output, name=name)
+        tf.group([variable.initializer for variable in program.held], name="init")
+    return graph.as_graph_def()
+
+
+def run_graph(graph_def):
+    with session_for(graph_def) as session:
+        session.run("init")
+        names = [f"{spec.name}:0" for spec in INPUTS]
+        return [session.run(FETCHES, dict(zip(names, feed, strict=True))) for feed in FEEDS]
+
+
+def run_function(function):
+    return [function(*map(tf.constant, feed)) for feed in FEEDS]
+
+
+def traced(program):
+    return tf.function(program.__call__, input_signature=INPUTS, autograph=False)
+
+
+def rewritten_graph(seed, options, folder):
+    graph_def = as_graph(seed)
+    result = tcp.optimize(graph_def, fetches=[*FETCHES, "init"], **options).graph_def
+    return run_graph(graph_def), run_graph(result)
+
+
+def live_session(seed, options, folder):
+    graph_def = as_graph(seed)
+    expected = run_graph(graph_def)
+    with tcp.enabled(strict=True, **options):
+        return expected, run_graph(graph_def)
+
+
+def live_function(seed, options, folder):
+    expected = run_function(traced(RandomProgram(seed)))
+    with tcp.enabled(strict=True, **options):
+        return expected, run_function(traced(RandomProgram(seed)))
+
+
+def loaded_model(seed, options, folder):
+    program = RandomProgram(seed)
+    program.serve = traced(program)
+    tf.saved_model.save(program, str(folder / "model"), signatures=program.serve)
+    return run_function(program.serve), run_function(tcp.load(folder / "model", **options).serve)
+
+
+# How many of 20 cases go each way. Saving and loading takes ten times as long as the others.
+ROUTES = {rewritten_graph: 11, live_session: 5, live_function: 3, loaded_model: 1}
+
+
+def check_case(route, seed, folder):
+    backends = [name for name in ("none", "call", "xla", "openvino") if name in tcp.list_backends()]
+    cases = list(itertools.product((2, 3, 1), backends))
+    count, backend = cases[seed // 2 % len(cases)]
+    options = {
+        "backend": "auto" if seed % 97 == 1 else backend,
+        "devices": {f"CPU:{index}": "64MiB" for index in range(count)},
+        "strategy": "balance",
+        "batch_size": 3,
+        "tuning_seconds": 2,
+    }
+    expected, actual = route(seed, options, folder)
+    for old, new in zip(tf.nest.flatten(expected), tf.nest.flatten(actual), strict=True):
+        np.testing.assert_allclose(new, old, rtol=1e-3, atol=1e-4, err_msg=f"{seed} {options}")
+
+
+@pytest.mark.parametrize("route", ROUTES, ids=lambda route: route.__name__)
+def test_a_random_program_gives_the_same_results(route, tmp_path):
+    for seed in range(max(8, case_count(30) * ROUTES[route] // 20)):
+        check_case(route, seed, tmp_path)
