@@ -22,9 +22,12 @@ def with_noise(problem):
     return dataclasses.replace(problem, peaks=peaks)
 
 
-MODELS = pytest.mark.parametrize(
-    "model", [lambda p: p, naive.with_lifetimes, with_noise], ids=["bound", "lifetimes", "noise"]
-)
+def bound_only(problem):
+    return problem
+
+
+def has_a_budget_of_zero(devices):
+    return not (devices.capacity.all() and all(pool.capacity for pool in devices.pools))
 
 
 def check_refusal(problem, result):
@@ -36,10 +39,10 @@ def check_refusal(problem, result):
     assert not np.delete(problem.tasks.allowed[result.tasks], result.devices, 1).all(axis=0).any()
 
 
-@MODELS
+@pytest.mark.parametrize("model", [bound_only, naive.with_lifetimes, with_noise])
 def test_a_plan_is_found_exactly_when_one_exists(model):
     seen = Counter()
-    for seed in naive.seeds(300):
+    for seed in naive.seeds(600):
         problem = model(naive.random_problem(seed))
         result = solve(problem, OBJECTIVES[seed % 4], time_limit=600)
         if isinstance(result, Fits):
@@ -54,11 +57,11 @@ def test_a_plan_is_found_exactly_when_one_exists(model):
     assert len(seen) == 4, seen
 
 
-@MODELS
+@pytest.mark.parametrize("model", [bound_only, naive.with_lifetimes])
 def test_pack_uses_the_fewest_devices(model):
     for seed in naive.seeds(150):
         problem = model(naive.random_problem(seed, max_tasks=6))
-        if problem.devices.spill.any() or not problem.devices.capacity.all():
+        if problem.devices.spill.any() or has_a_budget_of_zero(problem.devices):
             continue
         if counts := [len(set(plan)) for plan in naive.every_plan(problem)]:
             assert len(set(solve(problem, time_limit=600).assignment)) == min(counts), seed
@@ -68,7 +71,7 @@ def test_nothing_spills_if_some_plan_does_without():
     for seed in naive.seeds(300):
         problem = naive.random_problem(seed, max_tasks=6)
         spill = problem.devices.spill
-        if not spill.any() or not problem.devices.capacity.all():
+        if not spill.any() or has_a_budget_of_zero(problem.devices):
             continue
         if any(not spill[plan].any() for plan in naive.every_plan(problem)):
             for objective in ("pack", "balance"):

@@ -131,6 +131,11 @@ def test_a_loops_back_edge_orders_nothing_but_costs_transfer():
     assert solve(loop).loads.tolist() == [4, 4]
 
 
+def test_a_pinned_task_in_a_cycle_of_groups_still_gives_a_nearest_miss():
+    model = problem([9] * 3, [10, 10], groups=[(0, 2)], only={0: {0}})
+    assert solve(model, "throughput").nearest.assignment.tolist() == [0, 1, 0]
+
+
 def test_balance_splits_a_model_whose_transfers_outweigh_its_compute():
     small = problem([1] * 12, [ROOMY] * 4, sizes=1000)
     assert min(np.bincount(placed(small, "balance"), minlength=4)) >= 2
@@ -181,8 +186,8 @@ def test_gpus_fill_before_the_rest_spills(strategy):
 
 
 def test_a_table_fills_the_room_that_a_cut_left_on_the_gpu():
-    model = problem([700, 800, 250, 650], [1000, ROOMY], spill=[1])
-    assert placed(model) == [0, 1, 0, 1]
+    model = problem([750, 800, 200, 800, 300], [1000, ROOMY], spill=[1])
+    assert placed(model) == [0, 1, 0, 1, 1]
 
 
 @strategies

@@ -102,13 +102,16 @@ class Packer:
                 return found
             if isinstance(found, list):
                 placed = dict(zip(core, found, strict=True))
-                poured = self._pour(placed, self._beside(placed), capacity, pools)
+                poured = self._pour(placed, self._wishes(placed), capacity, pools)
                 if poured is not None:
                     return poured
         return NoPacking.NOT_FOUND
 
-    def _beside(self, placed: dict[int, int]) -> IntArray:
-        """For each piece, the device of the last placed piece before it."""
+    def _wishes(self, placed: dict[int, int]) -> IntArray:
+        """If the core is most of the model, each piece joins the core piece before it."""
+        resident = self._referee.pieces.resident
+        if 2 * resident[list(placed)].sum() < resident.sum():
+            return self._guide
         anchors = sorted(placed, key=self._position.__getitem__)
         before = np.searchsorted(self._position[anchors], self._position, side="right") - 1
         return ints([placed[piece] for piece in anchors])[np.maximum(before, 0)]

@@ -42,6 +42,7 @@ class Tables:
             pieces.nets.pin_net[is_free], self._position[pieces.nets.pin_piece[is_free]]
         )
         may_cut = np.append(order.may_cut[:-1][~fixed[order.pieces]], True)
+        may_cut[0] = True  # the order's own first piece may be fixed
         self._cuts = self._candidates(may_cut, referee.capacity)
         self.size = len(self._cuts)
         self._block = np.repeat(np.arange(self.size - 1), np.diff(self._cuts))
