@@ -214,6 +214,11 @@ def test_a_config_as_editors_save_it(tmp_path, text, encoding):
     assert resolve(put(tmp_path / "mes réglages.txt", data)) == Settings(batch_size=4)
 
 
+def test_an_empty_config_warns(tmp_path, caplog):
+    assert resolve(put(tmp_path / "config", "\n")) == Settings()
+    assert "is empty" in caplog.text
+
+
 def test_json_takes_a_size_as_a_number(tmp_path):
     config = put(tmp_path / "c", '{"devices": [{"name": "CPU:0", "memory": 12e9}], "headroom": 0}')
     assert (resolve(config).devices[0].memory, resolve(config).headroom) == (12 * 10**9, 0)
@@ -229,13 +234,14 @@ def test_json_takes_a_size_as_a_number(tmp_path):
         ('{\n"batch_size": "many"}', "line 2: .*batch_size"),
         ('{"strict": true,\n"strict": false}', 'line 1 or 2: "strict" is given twice'),
         ('{\n"strict": true,\n}', "line [23]: this is not valid JSON"),
+        ("// mine\n{}", "line 1: this is not valid JSON"),
         ("[]", "expected a JSON object"),
         ("[" * 100_000, "nested deeper"),
         ("strategy: pack", "line 1: .*quotes"),
         (b"\n# r\xe9glages", "line 2: this is not UTF-8"),
         ("vlog_level: 6", 'vlog_level in ".*config": expected a whole number from 0 to 5, got 6'),
     ],
-    ids=range(12),
+    ids=lambda value: str(value)[:20],
 )
 def test_a_fault_in_a_config_is_located(tmp_path, text, message):
     with pytest.raises(BadInputError, match=message):

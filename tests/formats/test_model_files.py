@@ -1,6 +1,5 @@
 """Model files that other tools get wrong, through the whole rewrite and then run in TensorFlow."""
 
-import os
 import shutil
 
 import keras
@@ -13,7 +12,6 @@ import tf_cluster_pass as tcp
 from tests.support import graphs
 from tests.support.model_files import contents, put, read, small_graph, small_saved_model
 from tf_cluster_pass import attributes
-from tf_cluster_pass.formats import write
 
 tf1 = tf.compat.v1
 SPLIT = {"devices": {"CPU:0": "1GiB", "CPU:1": "1GiB"}, "strategy": "balance"}
@@ -193,19 +191,18 @@ def test_every_meta_graph_is_kept_and_clustered(tmp_path):
         np.testing.assert_allclose(after, before, rtol=1e-6)
 
 
-def test_variables_over_2_gb_are_planned_from_shapes_and_only_copied(tmp_path, monkeypatch):
-    with tf.Graph().as_default() as graph:
+def test_variables_over_2_gb_are_planned_from_shapes_and_only_copied(tmp_path):
+    with tf.Graph().as_default():
         ids = tf1.placeholder(tf.int32, [8])
         table = tf1.Variable(tf.zeros([2**20, 2**10]))
         y = tf.gather(table, ids) * 2.0
-        meta_graph = tf1.train.Saver().export_meta_graph(graph=graph)
+        meta_graph = tf1.train.Saver().export_meta_graph()
         meta_graph.signature_def["s"].CopyFrom(*signature({"ids": ids}, {"y": y}).values())
     saved_model = small_saved_model()
     saved_model.meta_graphs[0].CopyFrom(meta_graph)
     put(tmp_path / "in/saved_model.pb", saved_model)
     shard = "variables/variables.data-00000-of-00001"
-    put(tmp_path / "in" / shard, os.urandom(5000))  # no reader of checkpoints would take this
-    monkeypatch.setattr(write, "BLOCK_BYTES", 1024)
+    put(tmp_path / "in" / shard, b"no reader of checkpoints would take this")
     report = tcp.rewrite(tmp_path / "in", tmp_path / "out", devices={"CPU:0": "5GiB"})
     assert report.devices[0].weight_bytes == pytest.approx(2**32, abs=2**12)
     assert contents(tmp_path / "out" / shard) == contents(tmp_path / "in" / shard)
@@ -229,7 +226,7 @@ def test_a_constant_that_three_clusters_use_is_stored_once(tmp_path, g, backend)
 @pytest.mark.parametrize("target", ["a", "gone"])
 def test_a_colocation_target_may_be_absorbed_or_missing(tmp_path, g, backend, target):
     inner = g.neg("b", g.add("a", g.input("x"), g.const("c")))
-    g.neg("y", g.neg("z", g.barrier("u", inner, _class=[f"loc:@{target}"])))
+    g.neg("y", g.neg("z", g.op("u", graphs.BARRIER, inner, _class=[f"loc:@{target}"])))
     source = put(tmp_path / "in.pb", g.graph_def)
     tcp.rewrite(source, tmp_path / "out.pb", backend=backend, disabled_ops=graphs.BARRIER, **SPLIT)
     after = read(tmp_path / "out.pb").meta_graphs[0].graph_def
