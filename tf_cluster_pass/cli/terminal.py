@@ -27,12 +27,12 @@ def prepared() -> Iterator[None]:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the encoding
     with ExitStack() as stack:
-        stack.enter_context(_plain_logging())
         if not _wants_tensorflow_logs():
             stack.enter_context(_without_python_chatter())
             if "tensorflow" not in sys.modules and sys.stderr is not None and os.name == "posix":
                 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # errors still show
                 stack.enter_context(_without_native_chatter())
+        stack.enter_context(_plain_logging())
         yield
 
 
@@ -50,13 +50,15 @@ class _PlainFormatter(logging.Formatter):
 @contextmanager
 def _plain_logging() -> Iterator[None]:
     handler, handlers = absl_logging.get_absl_handler(), logging.root.handlers[:]
-    formatter = handler.python_handler.formatter
+    formatter, stream = handler.python_handler.formatter, handler.python_handler.stream
     handler.setFormatter(_PlainFormatter())
+    handler.python_handler.stream = sys.stderr
     absl_logging.use_absl_handler()
     try:
         yield
     finally:
         handler.setFormatter(formatter)
+        handler.python_handler.stream = stream
         logging.root.handlers[:] = handlers
 
 

@@ -1,6 +1,6 @@
 """An outline as few enough boxes and arrows to read.
 
-1. Nodes that no caller needs are not drawn.
+1. Left-out nodes that no caller needs, or that only compute a constant, are not drawn.
 2. Left-out nodes of one op type, reason and device that stand side by side share a box.
 3. If there are still too many boxes, stretches of the graph fold into one box for each device.
    A fold holds fewer units than its picture, and can be drawn as a picture of its own.
@@ -21,6 +21,7 @@ from tf_cluster_pass.units import format_size
 
 _FOLDS = 8
 _ARROWS_PER_BOX = 2
+_PLAIN_NAMES = {"_Arg": "Argument", "_Retval": "Result"}
 
 Pair = tuple[int, int]
 
@@ -51,14 +52,13 @@ class Picture:
 
 
 def picture_of(outline: Outline, max_boxes: int) -> Picture:
-    used = [
-        number
-        for number, unit in enumerate(outline.units)
-        if unit.left_out is None or unit.left_out.reason != LeftOut.UNUSED
-    ]
-    kept = set(used)
-    pairs = [pair for pair in outline.connections if kept.issuperset(pair)]
-    return picture_of_part(outline, used, pairs, max_boxes)
+    reasons = [unit.left_out.reason if unit.left_out else None for unit in outline.units]
+    is_drawn = [reason not in (LeftOut.UNUSED, LeftOut.SMALL_CLUSTER) for reason in reasons]
+    for source, target in sorted(outline.connections):
+        is_drawn[target] |= is_drawn[source] and reasons[target] == LeftOut.SMALL_CLUSTER
+    units = [unit for unit in range(len(reasons)) if is_drawn[unit]]
+    pairs = [pair for pair in outline.connections if is_drawn[pair[0]] and is_drawn[pair[1]]]
+    return picture_of_part(outline, units, pairs, max_boxes)
 
 
 def picture_of_part(
@@ -122,7 +122,8 @@ def _box(outline: Outline, numbers: list[int], is_folded: bool) -> Box:
         return Box("fold", numbers, first.device, clusters, nodes)
     if first.left_out is not None:
         caption = first.nodes[0] if len(units) == 1 else nodes
-        return Box("nodes", numbers, first.device, first.left_out.op, caption)
+        title = _PLAIN_NAMES.get(first.left_out.op, first.left_out.op)
+        return Box("nodes", numbers, first.device, title, caption)
     assert first.cluster is not None
     if first.cluster.weight_bytes:
         nodes += f", {format_size(first.cluster.weight_bytes)}"

@@ -41,7 +41,7 @@ _EDGE_WORDS: dict[int, tuple[str, str]] = {
     ),
     report_pb2.DEVICE: (
         "the two sides are on different devices",
-        "Raise a --device budget, with --strategy pack, or put both on one device with --pin.",
+        "Use --strategy pack with a larger --device budget, or keep them together with --pin.",
     ),
     report_pb2.OTHERRUN: (
         "callers run one side without the other",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 
-from tf_cluster_pass.protos.report_pb2 import Report
+from tf_cluster_pass.protos.report_pb2 import PATHEXISTS, Report
 from tf_cluster_pass.reporting import reasons
 
 
@@ -18,7 +18,7 @@ class Split:
 
 
 def find_splits(report: Report) -> list[tuple[Split, int]]:
-    """Each cause with its count, most frequent first."""
+    """Each cause with its count, most frequent first. Cycles come last: the others cause them."""
     counts: Counter[Split] = Counter()
     for graph in report.graphs:
         for group in graph.left_out:
@@ -29,4 +29,5 @@ def find_splits(report: Report) -> list[tuple[Split, int]]:
             if cut.reason in reasons.SPLITTING_EDGE_REASONS:
                 words, remedy = reasons.edge_words(cut.reason), reasons.edge_remedy(cut.reason)
                 counts[Split(cut.op, words, remedy, "edge")] += cut.count
-    return sorted(counts.items(), key=lambda item: (-item[1], item[0].op, item[0].reason))
+    cycle = reasons.edge_words(PATHEXISTS)
+    return sorted(counts.most_common(), key=lambda item: item[0].reason == cycle)

@@ -19,7 +19,7 @@ def describe_node(report: Report, outline: Outline, node: NodeReport) -> list[st
         facts.append(("Cluster", f"none; it is left out: {unit.left_out.detail}"))
         facts.append(("To change", reasons.left_out_remedy(unit.left_out)))
     facts += [
-        ("Device", _device(report, node)),
+        ("Device", _device(report, unit.device, node.device_reason)),
         ("Back end", _backend(unit.cluster)),
         ("Predicate", _predicate(node.predicate)),
         ("Calls", listed(node.calls)),
@@ -46,11 +46,9 @@ def _cluster(cluster: ClusterReport) -> str:
     return f"{cluster.id}, with {counted(len(cluster.nodes), 'node')}{weights}"
 
 
-def _device(report: Report, node: NodeReport) -> str:
-    if not node.device:
-        return "any; TensorFlow chooses"
-    memory = [memory_of(device) for device in report.devices if device.name == node.device]
-    return "; ".join(filter(None, [node.device, node.device_reason, *memory]))
+def _device(report: Report, name: str, reason: str) -> str:
+    memory = [memory_of(device) for device in report.devices if device.name == name]
+    return "; ".join(filter(None, [name, reason, *memory])) or "any; TensorFlow chooses"
 
 
 def _backend(cluster: ClusterReport | None) -> str:

@@ -140,7 +140,7 @@ def _nodes(outlines: Sequence[Outline]) -> dict[str, Any]:
         units = [(next(numbers), unit) for unit in outline.units]
         if not outline.nodes:
             units += [(-1, Unit("", list(g.nodes), left_out=g)) for g in outline.graph.left_out]
-        for number, unit in units:
+        for number, unit in sorted(units, key=lambda pair: _interest(pair[1])):
             place = [texts[text] for text in (outline.graph.name, unit.device, *_standing(unit))]
             for name in unit.nodes:
                 node = outline.nodes.get(name)
@@ -159,6 +159,11 @@ def _nodes(outlines: Sequence[Outline]) -> dict[str, Any]:
         "places": list(distinct),  # each is [graph, device, cluster, reason, remedy]
         "texts": list(texts),
     }
+
+
+def _interest(unit: Unit) -> int:
+    """The table starts with what splits the graph, and ends with inputs and the like."""
+    return 1 if unit.left_out is None else 0 if unit.left_out.between_count else 2
 
 
 def _standing(unit: Unit) -> tuple[str, str, str]:

@@ -13,7 +13,7 @@ function drawBox(box, onChoose) {
     words && svg("text", { class: kind, x, y: box.y + dy }, shorten(words, limit));
   const [start, end] = [left + 10, left + width - 10];
   const device = box.device.replace(/^\/job:|task:|device:/g, "");
-  const letters = Math.floor((width - 12) / 7.4);
+  const letters = Math.floor((width - 10) / 7.8);
   const labels = box.kind === "cluster" || box.kind === "fold"
     ? [
       text("title", start, -4, box.title, 18),
@@ -79,8 +79,13 @@ function drawArrow(arrow, boxes, labelSpots) {
     svg("polygon", { points: `${tipX},${tipY} ${tipX - 4},${base} ${tipX + 4},${base}` }),
   );
   const spot = arrow.label && freeSpot(points, labelSpots);
-  const text = spot && svg("text", { class: "centre halo", x: spot[0], y: spot[1] + 4 }, arrow.label);
-  return { line, label: text && svg("g", { class: kind }, text) };
+  return { line, label: spot && drawLabel(arrow.label, spot, kind) };
+}
+
+function drawLabel(words, [x, y], kind) {
+  const width = 6.6 * words.length;
+  const ground = svg("rect", { class: "ground", x: x - width / 2, y: y - 7, width, height: 14, rx: 4 });
+  return svg("g", { class: kind }, ground, svg("text", { class: "centre", x, y: y + 4 }, words));
 }
 
 // The middle of the first stretch between two rows that no other label covers.
@@ -131,7 +136,7 @@ function showGraphs(onSelect) {
     const { x, y, width, height } = drawing.getBBox();
     bounds = { width: width + 2 * MARGIN, height: height + 2 * MARGIN };
     fill(drawing, { viewBox: [x - MARGIN, y - MARGIN, bounds.width, bounds.height].join(" ") });
-    byId("graph-note").textContent = boxes.length ? note : "No caller needs a node of this graph.";
+    byId("graph-note").textContent = boxes.length ? note : "This graph has only constants and unused nodes.";
     byId("graph-back").hidden = trail.length < 2;
     choice.value = trail.findLast((index) => index < data.graphs.length);
     zoom(Math.max(SMALLEST_LEGIBLE_SCALE, fittingScale()));

@@ -1,6 +1,8 @@
 // Draws each device's memory over one call, against its budget.
 
-const CHART = { height: 112, top: 20, side: 5 };
+// The charts share the height of the graph beside them.
+const CHART_HEIGHT = Math.min(260, Math.max(104, 520 / data.memory.length - 52));
+const CHART = { height: CHART_HEIGHT, top: 20, side: 5 };
 // A budget further above the peak than this would flatten the curve, so it is left off the scale.
 const LARGEST_BUDGET_TO_PEAK = 4;
 
@@ -75,7 +77,11 @@ function memoryChart(device, lastPosition) {
   const { bytes, words } = device;
   const isOver = bytes.peak + bytes.headroom > bytes.budget;
   const share = bytes.budget ? ` (${Math.round(100 * bytes.peak / bytes.budget)}%)` : "";
-  const plot = svg("svg", { role: "img", "aria-label": `Memory of ${device.name} over one call` });
+  const plot = svg("svg", {
+    height: CHART.height,
+    role: "img",
+    "aria-label": `Memory of ${device.name} over one call`,
+  });
   const readout = html("summary", { class: "faint" });
   const tensorColumns = [["Largest at the peak", "name"], ["Type", ""], ["Kind", ""], ["Size", "number"]];
   const binColumns = [["Allocations from", ""], ["Count", "number"], ["In all", "number"]];

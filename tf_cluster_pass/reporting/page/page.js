@@ -64,7 +64,7 @@ function showNodes() {
   const { name, unit, op, predicate, place, places, texts } = data.nodes;
   const [search, standing, selection] = ["search", "standing", "selection"].map(byId);
   const columns = [
-    ["Node", "name"], ["Op", "short"], ["Graph", "name"], ["Device", "short"],
+    ["Node", "name"], ["Op", "short"], ["Graph", "short"], ["Device", "short"],
     ["Cluster, or why not", "prose"], ["Runs when", "prose"],
   ];
   const setRows = pagedTable(byId("nodes"), columns, 25, (node) => {
@@ -72,7 +72,7 @@ function showNodes() {
     const why = html("div", {}, reason, html("div", { class: "faint" }, remedy));
     const runsWhen = texts[predicate[node]];
     return [
-      name[node], texts[op[node]], html("span", { title: graph }, shorten(graph, 32)),
+      name[node], texts[op[node]], html("span", { title: graph }, shorten(graph, 24)),
       deviceLabel(device), cluster || why, html("span", { title: runsWhen }, shorten(runsWhen, 120)),
     ];
   });

@@ -1,0 +1,67 @@
+import itertools
+import random
+
+import pytest
+
+from tests.support import reports
+from tf_cluster_pass.reporting.layout import lay_out
+from tf_cluster_pass.reporting.outline import outline_of
+from tf_cluster_pass.reporting.picture import picture_of, picture_of_part
+
+
+def outline(graph_def, **options):
+    return outline_of(reports.clustered(graph_def, **options).graphs[0])
+
+
+def test_like_nodes_share_a_box_and_lone_constants_have_none(g):
+    g.neg("y", g.op("sum", "AddN", *(g.input(f"x{i}") for i in range(100)), N=100))
+    g.identity("read", g.const("lone"))
+    picture = picture_of(outline(g.graph_def, fetches=["y"]), max_boxes=10)
+    boxes = [(box.title, box.caption) for box in picture.boxes]
+    assert boxes == [("Placeholder", "100 nodes"), ("Cluster 0", "2 nodes")]
+    assert [(arrow.source, arrow.target) for arrow in picture.arrows] == [(0, 1)]
+
+
+def test_only_the_way_back_of_a_loop_points_upwards(g):
+    g.loop("spin", [g.input("x")], lambda value: [g.neg(None, g.neg(None, value))])
+    picture = picture_of(outline(g.graph_def), max_boxes=100)
+    upwards = [arrow for arrow in picture.arrows if arrow.source > arrow.target]
+    ends = {(picture.boxes[a.source].title, picture.boxes[a.target].title) for a in upwards}
+    assert ends == {("NextIteration", "Merge")}
+
+
+def test_opening_every_fold_shows_each_unit_once():
+    whole = outline(reports.barriers(300))
+    pictures, shown = [picture_of(whole, max_boxes=20)], []
+    for picture in pictures:
+        assert len(picture.boxes) <= 20
+        for number, box in enumerate(picture.boxes):
+            if box.kind == "fold":
+                pictures.append(picture_of_part(whole, box.units, picture.inner_pairs[number], 20))
+            else:
+                shown += box.units
+    assert len(pictures) > 1
+    assert sorted(shown) == list(range(601))
+
+
+def test_a_tensor_with_two_readers_is_sent_once(g):
+    sent = g.neg("a/2", g.neg("a/1", g.input("x", [1000])))
+    g.add("b/3", g.neg("b/1", sent), g.op("b/2", "Sin", sent))
+    options = {"devices": {"CPU:0": "1MiB", "CPU:1": "1MiB"}, "memory_check": True}
+    pins = {"a/*": "CPU:0", "x": "CPU:0", "b/*": "CPU:1"}
+    for details in (True, False):
+        picture = picture_of(outline(g.graph_def, pins=pins, details=details, **options), 10)
+        assert [arrow.bytes for arrow in picture.arrows if arrow.is_transfer] == [4000]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_no_box_covers_another_or_an_arrow(seed):
+    rng = random.Random(seed)
+    widths = [rng.choice([128, 200]) for _ in range(30)]
+    arrows = [tuple(rng.sample(range(30), 2)) for _ in range(45)]
+    layout = lay_out(widths, arrows)
+    items = [*zip(layout.centres, widths, strict=True)]
+    items += [(point, 0) for points in layout.waypoints for point in points]
+    for ((x, y), width), ((other_x, other_y), other_width) in itertools.combinations(items, 2):
+        assert y != other_y or abs(x - other_x) > (width + other_width) / 2
+    assert all(layout.centres[min(ends)][1] < layout.centres[max(ends)][1] for ends in arrows)

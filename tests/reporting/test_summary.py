@@ -1,0 +1,92 @@
+import re
+
+import pytest
+
+import tf_cluster_pass as tcp
+from tests.support import reports
+from tf_cluster_pass.protos import report_pb2
+from tf_cluster_pass.reporting import reasons
+from tf_cluster_pass.reporting.summary import summary
+from tf_cluster_pass.reporting.text import duration, listed, shorten
+
+
+def test_shows_clusters_budgets_and_the_largest_batch():
+    report = tcp.plan(reports.layers(), devices=reports.TWO_DEVICES)
+    text = summary(report)
+    assert "2 clusters hold 12 of 13 nodes" in text
+    assert re.search(r"^ +1 +6 +512 KiB +CPU:1 +none +main$", text, re.MULTILINE)
+    assert re.search(
+        r"^CPU:0 +512 KiB +\d+ KiB +600 KiB +\[#{17}[=.]{3}\] +8\d%", text, re.MULTILINE
+    )
+    assert f"Largest batch size that fits: {report.largest_batch_size}\n" in text
+
+
+@pytest.mark.parametrize(
+    ("weights", "peak", "capacity", "bar"),
+    [
+        (25, 50, 100, "[#####=====..........]"),
+        (1, 1, 10**9, "[#...................]"),
+        (0, 0, 0, "[....................]"),
+        (50, 150, 100, "[##########==========>"),
+    ],
+)
+def test_bar_shows_weights_the_rest_and_overflow(weights, peak, capacity, bar):
+    report = tcp.Report()
+    report.devices.add(name="CPU:0", weight_bytes=weights, peak_bytes=peak, capacity_bytes=capacity)
+    assert bar in summary(report)
+
+
+def test_stays_short_with_a_thousand_clusters():
+    text = summary(reports.clustered(reports.barriers(1000)))
+    assert len(text.splitlines()) < 20
+    assert "and 990 smaller clusters with 1,980 nodes" in text
+
+
+def test_ends_with_what_splits_most_and_skips_what_splits_nothing(g):
+    x = g.input("x")
+    for op in ["BesselJ0", "Erf", "BesselJ0", "Sin"]:  # nothing comes after the Sin
+        x = g.op(None, op, g.neg(None, g.neg(None, x)))
+    report = reports.clustered(g.graph_def, disabled_ops="BesselJ0,Erf,Sin", details=False)
+    lines = summary(report).partition("What splits this model most:\n")[2].splitlines()
+    assert [line.split()[:3] for line in lines] == [
+        ["2", "nodes", "BesselJ0"],
+        ["1", "node", "Erf"],
+    ]
+    assert all("disabled_ops" in line for line in lines)
+
+
+def test_a_cause_comes_before_the_cycles_that_follow_from_it(g):
+    a = g.neg("a", g.neg(None, g.input("x")))
+    g.neg(None, g.op("sum", "AddN", a, a, g.barrier(None, a), N=3))
+    last_lines = summary(reports.clustered(g.graph_def)).splitlines()[-2:]
+    assert [line.split()[:3] for line in last_lines] == [
+        ["1", "node", "BesselJ0"],
+        ["2", "edges", "AddN"],
+    ]
+
+
+def test_names_cannot_steer_the_terminal():
+    report = reports.with_hostile_texts(tcp.plan(reports.layers(), details=True))
+    assert "\x1b" not in summary(report)
+    assert "\\x1b[2J" in summary(report)
+
+
+def test_every_reason_has_words_and_names_only_real_flags():
+    from tf_cluster_pass.config.options import OPTIONS
+
+    left_out = [report_pb2.LeftOut(reason=r) for r in report_pb2.LeftOut.Reason.values()[1:]]
+    inside = {0, report_pb2.NOTANOP, report_pb2.UNSUPPORTED, report_pb2.SAMECLUSTER}
+    edges = set(report_pb2.EdgeReason.values()) - inside
+    words = " ".join([*map(reasons.left_out_remedy, left_out), *map(reasons.edge_remedy, edges)])
+    assert set(re.findall(r"--[\w-]+", words)) <= {option.flag for option in OPTIONS}
+
+
+def test_small_pieces_of_text():
+    assert [listed(list("abcd")[:n], 3) for n in (0, 1, 2, 4)] == [
+        "",
+        "a",
+        "a and b",
+        "a, b, c and 1 more",
+    ]
+    assert shorten("encoder/layer/kernel", 13) == "encod...ernel"
+    assert [duration(s) for s in (0.00123, 0.9999, 1234)] == ["1.23 ms", "1 s", "1234 s"]
