@@ -121,6 +121,18 @@ def test_op_without_a_gpu_kernel_goes_to_the_host_even_if_that_is_not_listed(g):
     assert list(placed(chain(), [device("GPU:0")]).reports) == ["GPU:0"]
 
 
+def test_channels_first_convolution_does_not_spill_to_the_cpu():
+    def convolution(layout):
+        with tf.Graph().as_default() as graph:
+            image = tf1.placeholder(tf.float32, [1, 64, 64, 64])
+            tf.nn.conv2d(image, variable("w", [1, 1, 64, 64]), 1, "SAME", layout)
+        return graph.as_graph_def()
+
+    devices = [device("GPU:0", 1), device("CPU:0")]
+    assert placed(convolution("NHWC"), devices).written["Conv2D"] == "CPU:0"
+    assert placed(convolution("NCHW"), devices).failure.case == "piece"
+
+
 def test_tables_queues_and_callbacks_stay_with_tensorflow():
     with tf.Graph().as_default() as graph:
         keys = tf1.placeholder(tf.int64, [2], name="keys")

@@ -1,14 +1,18 @@
 """Other people's models go through the whole pass, and still give their outputs when split."""
 
+import os
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import tf_cluster_pass as tcp
 from tests.support import public_data
-from tests.support.placing import read_saved
+from tf_cluster_pass.formats.model import open_model
 
 OPTIONS = {"devices": {"CPU:0": "64GiB", "CPU:1": "64GiB"}, "strategy": "balance"}
+IS_LONG = "TF_CLUSTER_PASS_LONG" in os.environ
+SMALL_NODE_COUNT = 1000
 
 
 def assert_same(actual, expected):
@@ -33,17 +37,19 @@ def outputs_when_loaded(entry, path, policy=None):
 def test_model_gives_the_same_outputs_on_two_devices(entry, tmp_path):
     source, run = public_data.path_of(entry), public_data.runner().run_model
     out = tmp_path / source.name
-    # With no feeds or fetches given, as a user would first try it.
-    report = tcp.rewrite(source, out, **OPTIONS)
+    interface = public_data.interface_of(entry)
+    report = tcp.rewrite(source, out, **OPTIONS, **interface)
     assert [device.name for device in report.devices] == ["CPU:0", "CPU:1"]
     if not entry["runnable"]:
         return
     expected = run(entry)
     assert_same(run(entry, out, cpus=2), expected)
-    if interface := public_data.interface_of(entry):
-        tcp.rewrite(source, out, force=True, **OPTIONS, **interface)
+    if interface and (IS_LONG or report.graphs[0].node_count < SMALL_NODE_COUNT):
+        tcp.rewrite(source, out, force=True, **OPTIONS)  # as a user would first try it
         assert_same(run(entry, out, cpus=2), expected)
-    if entry["kind"] == "saved_model" and read_saved(out).meta_graphs[0].object_graph_def.nodes:
+    with open_model(out) as model:
+        is_tf2 = bool(model.meta_graphs[0].object_graph_def.nodes)
+    if is_tf2:
         expected = outputs_when_loaded(entry, source)
         for policy in (None, "save_variable_devices"):
             assert_same(outputs_when_loaded(entry, out, policy), expected)

@@ -28,10 +28,10 @@ def test_too_little_in_total_gives_the_figures():
     assert lines[1].startswith("  Required:   1.00 GiB (weights 1.00 GiB, activations ")
     assert lines[2:5] == [
         "  Available:  768 MiB on 2 devices (CPU:0 512 MiB, CPU:1 256 MiB, both from --device)",
-        "  Devices:    the model needs at least 3 devices of 512 MiB; 2 were given",
+        "  Devices:    the model needs 3 devices of 512 MiB; 2 were given",
         "  Largest:    table0, 384 MiB",
     ]
-    assert lines[5].startswith("Try: add a device, or raise the budget of ")
+    assert lines[5].startswith("Try: add a device of 512 MiB, or raise the budget of ")
     assert lines[5].endswith("A smaller batch cannot help: the weights alone are too big.")
 
 
@@ -72,9 +72,16 @@ def test_raising_the_budgets_as_advised_makes_it_fit(case, headroom):
     assert placed(graph, raised, headroom=headroom).failure is None
 
 
+def test_adding_the_advised_devices_makes_it_fit():
+    graph = tables(6, 6, 6, 6)
+    assert "add 3 devices of 10 MiB" in placed(graph, cpus(10)).failure.hint
+    assert placed(graph, cpus(10, 10, 10, 10)).failure is None
+    assert "add " not in placed(graph, cpus(10), pins=(Pin("*", "CPU:0"),)).failure.hint
+
+
 def test_advised_batch_size_fits():
     graph = chain(batch=None)
-    error = placed(graph, cpus(4, 4), batch_size=4096).failure
+    error = placed(graph, cpus(4, 4), batch_size=4096, search_seconds=2).failure
     assert "at batch size 4096" in str(error)
     advised = int(re.search(r"fits at batch size (\d+)", error.hint)[1])
     assert placed(graph, cpus(4, 4), batch_size=advised).failure is None

@@ -8,8 +8,9 @@ stronger rule comes earlier:
    counted where TensorFlow's soft placement would put it.
 3. The config's allow and deny lists.
 4. The config's pins.
-5. A group that we may not move is counted where TensorFlow puts it.
-6. The host's CPU, when it is not among the devices, takes only what has nowhere else to go.
+5. Channels-first ops prefer a GPU.
+6. A group that we may not move is counted where TensorFlow puts it.
+7. The host's CPU, when it is not among the devices, takes only what has nowhere else to go.
 """
 
 from __future__ import annotations
@@ -41,6 +42,7 @@ class Choices:
     devices: Sequence[Device]  # the user's, then the host if it is not among them
     listed_count: int  # how many are the user's
     allowed: BoolArray  # [group, device], never empty for a group
+    is_free: BoolArray  # by group: it may move, and no pin names a device for it
     is_written: BoolArray  # by group; the others are left as they are
     pins: Pins  # the model's own
     reasons: npt.NDArray[np.object_]  # by group: the rule that left it no free choice, or ""
@@ -69,6 +71,9 @@ def find_choices(
     is_sent = rules.follow_config_pins(settings, is_fixed | is_unknown)
     stays &= ~is_sent
     rules.narrow(np.array([has_kernels_for(device.type) for device in devices]), stays)
+    is_gpu = np.array([device.type == "GPU" for device in devices])
+    if is_gpu.any():
+        rules.narrow(is_gpu, groups.holding(mobility.channels_first(sites)), reason=_BY_LAYOUT)
     rules.leave_to_tensorflow(stays | is_fixed)
     rules.reasons[stays & ~is_pinned] = _BY_TENSORFLOW
     is_on_host = rules.narrow(np.arange(len(devices)) < len(listed))
@@ -80,11 +85,15 @@ def find_choices(
     has_variable = groups.holding(sites.where(lambda kind: kind.op in ops.VARIABLES))
     is_written = ~is_fixed & (has_variable | ~stays)
     warnings = [*_unchecked_types(listed), *rules.warnings]
-    return Choices(devices, len(listed), rules.allowed, is_written, pins, rules.reasons, warnings)
+    is_free = ~(is_fixed | stays | is_pinned | is_sent)
+    return Choices(
+        devices, len(listed), rules.allowed, is_free, is_written, pins, rules.reasons, warnings
+    )
 
 
 _BY_KERNELS = "other devices lack a kernel for it, or for a node that must be with it"
 _BY_OP_LISTS = "allow_ops or deny_ops keeps it, or a node that must be with it, off other devices"
+_BY_LAYOUT = "its data is channels-first, which not every CPU kernel takes"
 _BY_TENSORFLOW = "tables, queues, callbacks, file access and unknown ops are not moved"
 _NO_KERNEL = "None of the devices has a kernel for {nodes}, so TensorFlow chooses the device."
 _ON_HOST = f"{HOST} is added to the plan for {{nodes}}, which cannot move to the other devices."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -65,7 +65,7 @@ class Fitter:
     def __init__(
         self, op_group: IntArray, choices: Choices, settings: Settings, engine_weight_copies: int
     ) -> None:
-        self._op_group, self._settings = op_group, settings
+        self._op_group, self._choices, self._settings = op_group, choices, settings
         self._engine_weight_copies = engine_weight_copies
         self.listed = choices.devices[: choices.listed_count]
         self._is_on_host = ~choices.allowed[:, : len(self.listed)].any(axis=1)[op_group]
@@ -75,6 +75,17 @@ class Fitter:
         self.usable_bytes = ints([device.usable_bytes for device in self.devices])
         self.available_bytes = sum(device.usable_bytes for device in self.listed)
         self._latest: tuple[Trace, IntArray, Estimate] | None = None
+
+    def with_more_devices(self, count: int) -> Fitter:
+        """The same, with `count` more devices that are like the largest."""
+        choices, listed = self._choices, len(self.listed)
+        largest = int(np.argmax(self.usable_bytes[:listed]))
+        columns = [*range(listed), *[largest] * count, *range(listed, len(choices.devices))]
+        allowed = choices.allowed[:, columns]
+        allowed[~choices.is_free, listed : listed + count] = False
+        devices = [choices.devices[column] for column in columns]
+        more = replace(choices, devices=devices, listed_count=listed + count, allowed=allowed)
+        return Fitter(self._op_group, more, self._settings, self._engine_weight_copies)
 
     def estimate(self, trace: Trace, assignment: IntArray) -> Estimate:
         latest = self._latest

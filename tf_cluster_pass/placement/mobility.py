@@ -8,7 +8,7 @@ table, an iterator). An op that takes a resource needs no rule: it follows that 
 from __future__ import annotations
 
 from tf_cluster_pass.analysis.kernels import Kernel, find_kernel, has_kernels_for
-from tf_cluster_pass.arrays import BoolArray, mask_of
+from tf_cluster_pass.arrays import BoolArray, indices, mask_of
 from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.calls import is_call
 from tf_cluster_pass.graph.kinds import REFERENCE_OFFSET, RESOURCE, STRING, Kind
@@ -49,6 +49,15 @@ def _stays(kind: Kind) -> bool:
         return False
     follows_resource = any(dtype == RESOURCE or dtype > REFERENCE_OFFSET for dtype in kind.inputs)
     return bool(kind.function_attributes) or (kind.is_stateful and not follows_resource)
+
+
+def channels_first(sites: Sites) -> BoolArray:
+    """Nodes with a layout such as NCHW. The registry lists CPU kernels that then refuse it."""
+    found = sites.where(lambda kind: "data_format" in kind.attribute_names)
+    for site in indices(found):
+        graph, node = sites.locate(site)
+        found[site] = graph.nodes[node].attr["data_format"].s.startswith(b"NC")
+    return found
 
 
 def can_run(device: Device, kind: Kind) -> bool:

@@ -1,13 +1,13 @@
 """The error for a model that does not fit: which of the four cases it is, and what would help.
 
-The advice is checked. A larger budget is one under which the nearest miss fits, and a smaller
-batch is one for which a plan was found.
+The advice is checked. A larger budget is one under which the nearest miss fits; for a smaller
+batch or for more devices, a plan was found.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,6 +31,8 @@ _HEADLINES = {
     "that fits, and has not shown that there is none.",
 }
 _MAX_DEVICES_SHOWN = 8
+_MAX_DEVICES_ADDED = 64
+_SHARE_OF_TIME = 1 / 20  # for the search with one number of added devices
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class Refusal:
         open_to = [fitter.devices[index] for index in self._proof.devices] if self._proof else []
         is_confined = self._case != "total" and not set(open_to).issuperset(fitter.listed)
         self._confined_to = open_to if is_confined else []
+        self._devices_to_add = self._find_devices_to_add()
 
     def error(self, batch_size: int | None, largest_batch_size: int | None) -> DoesNotFitError:
         """The batch size that was planned for and the largest that fits, where there are any."""
@@ -118,6 +121,21 @@ class Refusal:
         beyond_these = len(self._fitter.listed) + 1 if is_uniform else 1
         return max(needed, self._proof.devices_needed or 1, beyond_these)
 
+    def _find_devices_to_add(self) -> int | None:
+        """A number of further devices like the largest with which the model fits."""
+        needed = self._devices_needed()
+        if needed is None:
+            return None
+        lacking = -(-(self._required - self._available) // self._widest)
+        least = max(1, lacking, needed - len(self._fitter.listed))
+        seconds = self._settings.search_seconds * _SHARE_OF_TIME
+        for count in (least, least + 1, least + 2, 2 * least + 3):
+            if count > _MAX_DEVICES_ADDED:
+                break
+            if self._fitter.with_more_devices(count).fit(self._attempt.trace, seconds).fits:
+                return count
+        return None
+
     def _required_text(self, batch_size: int | None) -> str:
         conditions = [] if batch_size is None else [f" at batch size {batch_size}"]
         if self._settings.concurrency > 1:
@@ -154,14 +172,15 @@ class Refusal:
             widest = _apart(self._widest, self._piece.bytes)
             return f"no number of devices of {widest} would do: the largest piece needs more"
         verb = "given" if self._settings.devices else "found"
+        bound = "" if self._devices_to_add == needed - given else "at least "
         return (
-            f"the model needs at least {_count(needed, 'device')} of {format_size(self._widest)}; "
+            f"the model needs {bound}{_count(needed, 'device')} of {format_size(self._widest)}; "
             f"{given} {'was' if given == 1 else 'were'} {verb}"
         )
 
     def _largest_text(self) -> str:
         piece = self._piece
-        text = f"{piece.name}, {_apart(piece.bytes, self._widest)}"
+        text = f"{piece.name}, {_apart(piece.bytes, min(piece.bytes, self._widest))}"
         if format_size(piece.weight_bytes) == format_size(piece.bytes):
             return text
         weights, rest = map(format_size, (piece.weight_bytes, piece.bytes - piece.weight_bytes))
@@ -187,19 +206,16 @@ class Refusal:
             remedies.append(f"raise --search-seconds from {self._settings.search_seconds:g}")
         if self._confined_to:
             remedies.append("loosen the pins and op lists (--clear-devices drops the model's own)")
-        elif (needed := self._devices_needed()) is not None:
-            missing = needed - len(self._fitter.listed)
-            remedies.append(f"add {missing} devices" if missing > 1 else "add a device")
+        elif count := self._devices_to_add:
+            largest = max(self._fitter.listed, key=lambda device: device.usable_bytes)
+            devices = "a device" if count == 1 else f"{count} devices"
+            remedies.append(f"add {devices} of {format_size(largest.capacity_bytes)}")
         elif self._piece.weight_bytes > self._widest:
             remedies.append(f"shard {self._piece.name} in the model's source")
         headroom = self._settings.headroom
         kept = 1 - headroom.fraction if isinstance(headroom, Share) else 1.0
         if kept > 0:
-            raises = (
-                f"of {device.name} by {_at_least(math.ceil(excess / kept))}"
-                for device, excess in self._overfull()
-            )
-            remedies.append(f"raise the budget {' and '.join(raises)}")
+            remedies.append(_raises({d.name: math.ceil(by / kept) for d, by in self._overfull()}))
         if self._available < self._required <= sum(d.capacity_bytes for d in self._fitter.listed):
             remedies.append("lower --headroom")
         return ", or ".join(remedies or ["lower --headroom"])
@@ -223,6 +239,13 @@ def _budgets(devices: Sequence[Device]) -> str:
         return "; ".join([*sourced, *more])
     each = {1: "", 2: "both "}.get(len(devices), "all ")
     return ", ".join([*sizes, *more, f"{each}from {devices[0].source}"])
+
+
+def _raises(by_device: Mapping[str, int]) -> str:
+    if len(by_device) > 2:
+        return f"raise every budget by {_at_least(max(by_device.values()))}"
+    raises = (f"of {name} by {_at_least(size)}" for name, size in by_device.items())
+    return f"raise the budget {' and '.join(raises)}"
 
 
 def _count(number: int, noun: str) -> str:
