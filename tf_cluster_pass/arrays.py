@@ -37,6 +37,12 @@ def intern(values: Iterable[Value]) -> tuple[IntArray, list[Value]]:
     return ints([numbers.setdefault(value, len(numbers)) for value in values]), list(numbers)
 
 
+def distinct(values: IntArray) -> IntArray:
+    """As np.unique, which from NumPy 2.3 on hashes, and is many times slower than sorting."""
+    ordered = np.sort(values)
+    return ordered[np.diff(ordered, prepend=ordered[:1] - 1) != 0]
+
+
 def joint_labels(first: IntArray, *others: IntArray) -> IntArray:
     """Labels that are equal exactly where all of the given, non-negative labels are."""
     labels = first

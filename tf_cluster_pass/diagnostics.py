@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import time
 from collections.abc import Iterator
@@ -28,10 +29,22 @@ _logger.addHandler(absl_logging.get_absl_handler())
 @contextmanager
 def stage(settings: Settings, title: str) -> Iterator[None]:
     start = time.perf_counter()
-    with progress.stage(title):
+    with progress.stage(title), _collector_paused():
         yield
     if settings.vlog_level >= _STAGES:
         _logger.info("stage %r took %.3f s", title, time.perf_counter() - start)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A stage makes millions of objects and next to no cycles. Scanning them doubles its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def log_report(report: Report, settings: Settings) -> None:

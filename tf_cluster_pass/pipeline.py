@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tf_cluster_pass import diagnostics
+from tf_cluster_pass import diagnostics, progress
 from tf_cluster_pass.analysis.facts import Facts, analyse
 from tf_cluster_pass.backends.select import apply_backends, eligibility, weight_copies
 from tf_cluster_pass.clustering.check import check
@@ -53,7 +53,7 @@ def run(
     if settings.disable:
         warning = "The pass is switched off (NGRAPH_TF_DISABLE or disable), so nothing was changed."
         return Outcome(Report(format_version=FORMAT_VERSION, model=label, warnings=[warning]), [])
-    with stage(settings, label):
+    with progress.stage(label):
         plans: list[Plan] = []
         for meta_graph in meta_graphs:
             program = _read(meta_graph, settings, is_live)

@@ -47,5 +47,5 @@ def analyse(program: Program, graph: Graph, settings: Settings) -> Facts:
         find_static_inputs(graph, frames, fed, settings.static_inputs),
         is_fed=mask_of(len(graph), (tensor.node for tensor in fed)),
         is_visible=graph.is_sink | mask_of(len(graph), named),
-        spanning_calls=[call.node for call in program.calls[graph.name] if call.spans_devices],
+        spanning_calls=program.spanning_calls(graph),
     )

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tf_cluster_pass.arrays import BoolArray, IntArray, components, ints
+from tf_cluster_pass.arrays import BoolArray, IntArray, components, distinct, ints
 from tf_cluster_pass.clustering.acyclic import ContractibleDag
 
 ALONE = -1  # the label of a vertex that merges with nothing
@@ -57,7 +57,7 @@ def quotient_edges(
 ) -> tuple[IntArray, IntArray]:
     """The distinct edges between different groups."""
     source, target, size = group[source], group[target], len(group)
-    pairs = np.unique((source * size + target)[source != target])
+    pairs = distinct((source * size + target)[source != target])
     return pairs // size, pairs % size
 
 

@@ -114,7 +114,9 @@ def functions_named(nodes: Iterable[NodeDef]) -> Iterator[str]:
         yield node.op
         holders: list[NodeDef | NameAttrList] = [node]
         while holders:
-            for value in holders.pop().attr.values():
+            attributes = holders.pop().attr
+            for name in attributes:
+                value = attributes[name]
                 field = value.WhichOneof("value")
                 if field in ("func", "list"):
                     named = [value.func] if field == "func" else value.list.func

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from tf_cluster_pass.arrays import indices
+from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.calls import Call
 from tf_cluster_pass.graph.view import MAIN, Graph, Tensor
 from tf_cluster_pass.tf_internals import FunctionDef, MetaGraphDef
@@ -57,3 +59,10 @@ class Program:
     def fed(self, graph: Graph) -> frozenset[Tensor]:
         """The tensors of a graph that some step feeds."""
         return frozenset(fed for step in self.steps_in(graph) for fed in step.inputs.values())
+
+    def spanning_calls(self, graph: Graph) -> list[int]:
+        """The calls whose bodies may use several devices, such as a TF2 model's restore call."""
+        spans = graph.is_op(ops.CALLS)
+        for call in self.calls[graph.name]:
+            spans[call.node] = call.spans_devices
+        return indices(spans)

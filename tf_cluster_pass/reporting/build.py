@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 
 import numpy as np
 
-from tf_cluster_pass.arrays import BoolArray, IntArray, grouped, indices, intern, ints
+from tf_cluster_pass.arrays import BoolArray, IntArray, distinct, grouped, indices, intern, ints
 from tf_cluster_pass.clustering.cluster import NO_CLUSTER, Clustering
 from tf_cluster_pass.clustering.contract import quotient_edges
 from tf_cluster_pass.clustering.mark import Refusal
@@ -102,7 +103,7 @@ def _add_clusters(
     weights = placement.weight_bytes(graph) if placement else np.zeros(len(graph), np.int64)
     # With one device, nothing is written into the model, but that is where it all runs.
     devices = [device.name for device in placement.report.devices] if placement else []
-    text = clustering.facts.deadness.predicates.text
+    text = cache(clustering.facts.deadness.predicates.text)
     for cluster in clusters:
         entry.clusters.add(
             id=cluster.id,
@@ -144,7 +145,7 @@ def _is_between_work(clustering: Clustering) -> BoolArray:
     graph, group = clustering.graph, clustering.grouping.group
     size = int(group.max(initial=-1)) + 1
     source, target = quotient_edges(group, graph.source, graph.target)
-    work = np.unique(group[clustering.marking.is_marked & ~graph.is_op(ops.CONSTANTS)]).tolist()
+    work = distinct(group[clustering.marking.is_marked & ~graph.is_op(ops.CONSTANTS)]).tolist()
     is_after = reached(grouped(source, target, size), work)
     is_before = reached(grouped(target, source, size), work)
     return np.asarray((is_after & is_before)[group])

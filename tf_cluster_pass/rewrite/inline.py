@@ -64,7 +64,7 @@ class _Site:
     node: NodeDef
     call: Call
     origin: Graph
-    is_only_copy: bool
+    caller: _Site | None  # the call whose body brought it here
 
 
 class _Inliner:
@@ -80,17 +80,15 @@ class _Inliner:
             edit.still_called = {body for call in calls for body in call.bodies}
             return edit
         taken = set(graph.names)
-        sites = [_Site(_copy(graph.nodes[call.node]), call, graph, True) for call in calls]
+        sites = [_Site(_copy(graph.nodes[call.node]), call, graph, None) for call in calls]
         for site in sites:  # grows as bodies bring their own calls
             if not self._may_inline(site, graph):
                 edit.still_called.update(site.call.bodies)
                 continue
             body = self._program.graphs[site.call.bodies[0]]
-            is_only_copy = site.is_only_copy and self._references[body.name] == 1
             added = _expand(site.node, body, graph, taken, self._has_effects)
             sites += [
-                _Site(added[call.node], call, body, is_only_copy)
-                for call in self._program.calls[body.name]
+                _Site(added[call.node], call, body, site) for call in self._program.calls[body.name]
             ]
             if site.origin is graph:
                 edit.replaced[site.call.node] = site.node
@@ -128,11 +126,13 @@ class _Inliner:
             and (inputs[: len(kind.inputs)] == kind.inputs).all()  # no references
             # Only a FunctionDef can spell the outputs of an unknown op.
             and (into.function is not None or all(known.definition for known in body.kinds))
-            and (
-                _constant_bytes(body) <= _LARGEST_COPIED_CONSTANTS
-                or (site.is_only_copy and self._references[body.name] == 1)
-            )
+            and (_constant_bytes(body) <= _LARGEST_COPIED_CONSTANTS or self._is_only_use(site))
         )
+
+    def _is_only_use(self, site: _Site | None) -> bool:
+        while site and self._references[site.call.bodies[0]] == 1:
+            site = site.caller
+        return site is None
 
     def _is_plain(self, body: Graph) -> bool:
         """Whether the body means the same wherever its nodes are."""
@@ -184,15 +184,17 @@ def _expand(
     arguments = list(call.input[: len(body.arguments)])
     names = [_unique(f"{call.name}/{name}", taken) for name in body.names[: body.own_count]]
     names += [argument.partition(":")[0] for argument in arguments]
+    own_count, first_edge = body.own_count, body.first_edge.tolist()
+    sources, slots = body.source.tolist(), body.source_slot.tolist()
 
     def inputs_of(node: int) -> list[str]:
         texts = []
-        for edge, text in zip(body.input_edges(node), body.nodes[node].input, strict=True):
-            source, slot = body.source[edge], body.source_slot[edge]
+        for edge, text in enumerate(body.nodes[node].input[:], first_edge[node]):
+            source, slot = sources[edge], slots[edge]
             if slot == CONTROL:
                 texts.append(f"^{names[source]}")
-            elif source >= body.own_count:
-                texts.append(arguments[source - body.own_count])
+            elif source >= own_count:
+                texts.append(arguments[source - own_count])
             else:
                 output = slot if into.function is None else text.partition(":")[2]
                 texts.append(f"{names[source]}:{output}")

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from tf_cluster_pass import attributes
+from tf_cluster_pass.analysis.static_input_table import STATIC_INPUTS
 from tf_cluster_pass.analysis.static_inputs import static_slots
+from tf_cluster_pass.graph.kinds import Kind
 from tf_cluster_pass.graph.view import Graph
 from tf_cluster_pass.plan import Plan
-from tf_cluster_pass.tf_internals import GraphDef, NodeDef
+from tf_cluster_pass.tf_internals import AttrValue, GraphDef, NodeDef
 
 
 def apply_tags(plan: Plan) -> None:
@@ -25,24 +28,27 @@ def tag(
     backend: str = "none",
 ) -> None:
     """Tags `nodes` in `protos`, which are the graph's own or a copy. No cluster only marks them."""
-    encoded: dict[int, bytes] = {}  # merging bytes is three times as fast as setting attributes
-    for node in nodes:
-        kind = graph.kind_of.item(node)
-        if kind not in encoded:
-            encoded[kind] = _encode(cluster, backend, static_slots(graph.kinds[kind]))
-        protos[node].MergeFromString(encoded[kind])
-
-
-def _encode(cluster: int | None, backend: str, static_inputs: list[int]) -> bytes:
-    tags = NodeDef()
-    tags.attr[attributes.MARKED].b = True
+    # Merging encoded attributes is three times as fast as setting them one by one.
+    shared = _encoded(attributes.MARKED, b=True)
     if cluster is not None:
-        tags.attr[attributes.CLUSTER].i = cluster
-    if static_inputs:
-        tags.attr[attributes.STATIC_INPUTS].list.i[:] = static_inputs
+        shared += _encoded(attributes.CLUSTER, i=cluster)
     if backend != "none":
-        tags.attr[attributes.BACKEND].s = backend.encode()
-    return bytes(tags.SerializeToString())
+        shared += _encoded(attributes.BACKEND, s=backend.encode())
+    for node in nodes:
+        protos[node].MergeFromString(shared + _static_inputs(graph.kind(node)))
+
+
+def _static_inputs(kind: Kind) -> bytes:
+    return _encoded_slots(*static_slots(kind)) if kind.op in STATIC_INPUTS else b""
+
+
+@lru_cache(maxsize=256)
+def _encoded_slots(*slots: int) -> bytes:
+    return _encoded(attributes.STATIC_INPUTS, list={"i": slots})
+
+
+def _encoded(name: str, **value: object) -> bytes:
+    return bytes(NodeDef(attr={name: AttrValue(**value)}).SerializeToString())
 
 
 def remove_tags(graph_def: GraphDef) -> None:
