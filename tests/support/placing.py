@@ -99,7 +99,7 @@ def tables(*mebibytes):
             for index, size in enumerate(mebibytes)
         ]
         tf.add_n(rows, name="y")
-    return graph.as_graph_def()
+    return tf1.graph_util.extract_sub_graph(graph.as_graph_def(), ["y"])
 
 
 def chain(layers=4, batch=8, width=WIDTH):
