@@ -123,6 +123,7 @@ class DoesNotFit:
     """No plan exists. By `proof`, `required` and `available` are:
 
     TOTAL_TOO_SMALL: the bound for `tasks`, and what `devices`, the only ones open to them, hold.
+        If there is only one assignment, `required` is the full model's peak.
     PIECE_TOO_LARGE: the bound for the group `tasks`, and the largest of the `devices` open to it.
     NO_PACKING: the bound for all tasks, and what all devices hold, which is no less.
     """

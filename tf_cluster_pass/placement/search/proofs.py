@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -61,15 +61,17 @@ def does_not_fit(referee: Referee, found: Shortfall | None) -> DoesNotFit:
     """The answer for a shortfall, or without one, for a search that has tried everything."""
     pieces, nearest = referee.pieces, referee.nearest_miss()
     whole = _confined_to(referee, pieces.allowed, any_along(pieces.allowed, 1))
-    proof = found.proof if found else Proof.NO_PACKING
-    found = found or whole
-    required = found.required
-    if whole.devices.sum() == 1:
-        # There is one assignment, so the full model's figure is exact.
-        proof, found, required = Proof.TOTAL_TOO_SMALL, whole, int(nearest.peaks.sum())
+    overflow = nearest.peaks - referee.capacity
+    has_one_assignment = pieces.allowed.sum() == len(pieces)
+    if has_one_assignment and overflow.max() > 0 and (not found or whole.devices.sum() == 1):
+        # Nothing could be moved, so the full model's figure is exact.
+        fullest = np.arange(len(overflow)) == overflow.argmax()
+        peak = int(nearest.peaks[overflow.argmax()])
+        found = replace(_confined_to(referee, pieces.allowed, fullest), required=peak)
+    found = found or replace(whole, proof=Proof.NO_PACKING)
     return DoesNotFit(
-        proof=proof,
-        required=required,
+        proof=found.proof,
+        required=found.required,
         available=found.available,
         tasks=ints(np.flatnonzero(found.pieces[pieces.of_task])),
         devices=tuple(indices(found.devices)),
