@@ -14,7 +14,7 @@ __version__ = "0.1.0"
 
 _NAMES_BY_MODULE = {
     "api": "OptimizeResult devices explain optimize plan rewrite summary verify",
-    "backends.interface": "Backend ClusterGraph",
+    "backends.interface": "Backend ClusterGraph Operation",
     "errors": """BadInputError ClusterPassError DoesNotFitError InternalError MalformedGraphError
         ShapeMismatchError UnsupportedGraphError WorkerError""",
     "protos.config_pb2": "Config",

@@ -11,7 +11,12 @@ from dataclasses import dataclass
 
 from tf_cluster_pass import diagnostics, progress
 from tf_cluster_pass.analysis.facts import Facts, analyse
-from tf_cluster_pass.backends.select import apply_backends, eligibility, weight_copies
+from tf_cluster_pass.backends.select import (
+    apply_backends,
+    eligibility,
+    review_clusters,
+    weight_copies,
+)
 from tf_cluster_pass.clustering.check import check
 from tf_cluster_pass.clustering.cluster import Clustering, cluster_graph, requested_devices
 from tf_cluster_pass.diagnostics import stage
@@ -104,7 +109,10 @@ def _decide(program: Program, settings: Settings, seek_largest_batch: bool, firs
             )
     with stage(settings, "clustering"):
         clusterings = [_cluster(program, facts, placement, settings) for facts in analysed]
-    return make_plan(program, settings, placement, clusterings, first_id)
+    plan = make_plan(program, settings, placement, clusterings, first_id)
+    if not plan.failure:
+        review_clusters(plan)
+    return plan
 
 
 def _cluster(

@@ -28,6 +28,7 @@ from tensorflow.python.eager import context as eager_context
 from tensorflow.python.eager import record as tape
 from tensorflow.python.eager import wrap_function
 from tensorflow.python.framework import function_def_to_graph, kernels, op_def_registry
+from tensorflow.python.framework import ops as framework_ops
 from tensorflow.python.grappler import cluster as grappler_cluster
 from tensorflow.python.grappler import item as grappler_item
 from tensorflow.python.grappler import tf_optimizer
@@ -61,6 +62,7 @@ __all__ = [
     "WhileContextDef",
     "device_lib",
     "eager_context",
+    "framework_ops",
     "function_def_to_graph",
     "grappler_cluster",
     "grappler_item",

@@ -16,7 +16,7 @@ An Exit whose input is `invariant & !goes_on` fires in the last iteration, so it
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass
 from functools import reduce
 
@@ -114,7 +114,7 @@ class _Analysis:
 
     def _sweep(self, order: Iterable[int]) -> None:
         live, both, names = self._live, self._logic.both, self._graph.ops
-        rules = {
+        rules: dict[str, Callable[[int, int], int]] = {
             **dict.fromkeys(ops.MERGES, self._merge),
             **dict.fromkeys(ops.ENTERS, self._enter),
             **dict.fromkeys(ops.EXITS, self._exit),

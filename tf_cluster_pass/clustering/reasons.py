@@ -57,7 +57,7 @@ def evidence(clustering: Clustering, reasons: IntArray) -> dict[int, list[str]]:
 
 def _pair_numbers(clustering: Clustering) -> IntArray:
     graph, group = clustering.graph, clustering.grouping.group
-    return group[graph.source] * (group.max(initial=0) + 1) + group[graph.target]
+    return ints(group[graph.source] * (group.max(initial=0) + 1) + group[graph.target])
 
 
 class _Detours:

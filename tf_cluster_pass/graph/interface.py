@@ -22,6 +22,8 @@ from tf_cluster_pass.tf_internals import (
 
 # Signatures that the loader runs, not the user.
 LOADER_SIGNATURES = frozenset({"__saved_model_init_op", "__saved_model_train_op"})
+# TensorFlow adds one of these to each variable, whether or not anything uses it.
+_LOOKS = frozenset({"Identity", "IsVariableInitialized", "ReadVariableOp", "VarIsInitializedOp"})
 
 
 def find_tensor(graph: Graph, name: str, role: str) -> Tensor:
@@ -87,7 +89,8 @@ def bare_step(main: Graph, feeds: Sequence[str], fetches: Sequence[str], is_live
             raise BadInputError(f'The feed "{name}" has no value to feed: expected a tensor.')
     outputs = [find_tensor(main, name, "fetch") for name in fetches]
     if not outputs or is_live:
-        outputs += [_first_output(main, node) for node in _ends(main, keep_setup=is_live)]
+        ends = indices(main.is_sink) if is_live else _ends(main)
+        outputs += [_first_output(main, node) for node in ends]
     fed = set(inputs.values())
     waiting = main.is_op(ops.PLACEHOLDERS | ops.ARGUMENTS)
     if fetches and not is_live and waiting.sum() > 1:
@@ -102,17 +105,18 @@ def _first_output(graph: Graph, node: int) -> Tensor:
     return Tensor(node, 0 if graph.kind(node).outputs else CONTROL)
 
 
-def _ends(graph: Graph, keep_setup: bool) -> list[int]:
-    """The nodes without consumers, less those that only initialise, save or restore."""
-    setup = graph.is_op(ops.SETUP)
-    if keep_setup or not setup.any():
+def _ends(graph: Graph) -> list[int]:
+    """The nodes without consumers, less those that only set up, save or look at a variable."""
+    is_setup, is_variable = graph.is_op(ops.SETUP), graph.is_op(ops.VARIABLES)
+    if not (is_setup.any() or is_variable.any()):
         return indices(graph.is_sink)
-    work = (graph.where(lambda kind: kind.has_lasting_effect) & ~setup) | graph.is_op(ops.BOUNDARY)
+    is_work = graph.where(lambda kind: kind.has_lasting_effect) & ~is_setup
     # A saver's file name is a PlaceholderWithDefault, and does not make saving into work.
-    work &= ~graph.is_op({"PlaceholderWithDefault"})
-    after_setup = reached(graph.consumers, indices(setup))
-    after_work = reached(graph.consumers, indices(work))
-    return indices(graph.is_sink & (after_work | ~after_setup)) or indices(graph.is_sink)
+    is_work |= graph.is_op(ops.PLACEHOLDERS | ops.ARGUMENTS)
+    is_chore = reached(graph.consumers, indices(is_setup))
+    is_chore &= ~reached(graph.consumers, indices(is_work))
+    is_chore[graph.target[is_variable[graph.source] & graph.is_op(_LOOKS)[graph.target]]] = True
+    return indices(graph.is_sink & ~is_chore) or indices(graph.is_sink)
 
 
 def kept_nodes(meta_graph: MetaGraphDef, main: Graph) -> frozenset[int]:

@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from tf_cluster_pass.arrays import BoolArray, IntArray, distinct, grouped, indices, intern, ints
+from tf_cluster_pass.arrays import BoolArray, IntArray, distinct, grouped, intern
 from tf_cluster_pass.clustering.cluster import NO_CLUSTER, Clustering
 from tf_cluster_pass.clustering.contract import quotient_edges
 from tf_cluster_pass.clustering.mark import Refusal
@@ -185,5 +185,5 @@ def _add_links(
 def _count_rows(*columns: IntArray) -> Iterator[tuple[list[int], int]]:
     """The distinct rows, sorted, each with its count."""
     rows = np.stack(columns, axis=1)[np.lexsort(columns[::-1])]
-    starts = indices(np.diff(rows, axis=0, prepend=rows[:1] - 1).any(axis=1))
-    return zip(rows[starts].tolist(), np.diff(ints([*starts, len(rows)])).tolist(), strict=True)
+    starts = np.flatnonzero(np.diff(rows, axis=0, prepend=rows[:1] - 1).any(axis=1))
+    return zip(rows[starts].tolist(), np.diff(starts, append=len(rows)).tolist(), strict=True)
