@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable
+from itertools import chain
 
 import numpy as np
 
@@ -26,21 +27,31 @@ THREADS = 4
 _DATA_SOURCES = ("IteratorGetNext", "QueueDequeue")
 
 
-def execution_order(graph: Graph, frames: Frames, is_after_input: BoolArray) -> IntArray:
-    """Every node, producers first. A loop is contiguous, its Enters first and its Exits last."""
+def execution_order(
+    graph: Graph, frames: Frames, fed: Iterable[Tensor]
+) -> tuple[IntArray, IntArray]:
+    """Every node, producers first, and by node the round in which it runs beside others.
+
+    A loop is contiguous, its Enters first and its Exits last. What follows from weights alone has
+    the round -1.
+    """
     size, source, target = frames.schedule_size, frames.schedule_source, frames.schedule_target
     is_active = np.ones(size, dtype=np.bool_)
-    is_active[: len(graph)] = is_after_input
+    is_active[: len(graph)] = _follows_inputs(graph, fed)
     timed = is_active[source]
     gate = _gates(graph)[~frames.is_back_edge]
-    order = _play_out(is_active, source[timed], target[timed], gate[timed])
+    rounds = _play_out(is_active, source[timed], target[timed], gate[timed])
+    order = list(chain.from_iterable(rounds))
+    round_of = np.full(size, -1, dtype=np.int64)
+    round_of[order] = np.repeat(np.arange(len(rounds)), [len(running) for running in rounds])
     if not is_active.all():
         producers = grouped(target[~timed], source[~timed], size)
         order = _with_producers_just_before([*order, *indices(~is_active)], producers)
-    return _nested(graph, frames, ints(order)) if size > len(graph) else ints(order)
+    nodes = _nested(graph, frames, ints(order)) if size > len(graph) else ints(order)
+    return nodes, round_of[: len(graph)]
 
 
-def follows_inputs(graph: Graph, fed: Iterable[Tensor]) -> BoolArray:
+def _follows_inputs(graph: Graph, fed: Iterable[Tensor]) -> BoolArray:
     """The nodes that wait for an input or for control flow, and not for weights alone."""
 
     def is_start(kind: Kind) -> bool:
@@ -68,7 +79,7 @@ def _gates(graph: Graph) -> IntArray:
 
 def _play_out(
     is_active: BoolArray, source: IntArray, target: IntArray, gate: IntArray
-) -> list[int]:
+) -> list[list[int]]:
     size = len(is_active)
     gated = gate > 0
     successors = grouped(source[~gated], target[~gated], size)
@@ -78,7 +89,7 @@ def _play_out(
     counts = np.bincount(target, minlength=size)
     waiting, queue = counts.tolist(), deque(indices(is_active & (counts == 0)))
     closed: dict[int, list[int]] = {}  # the users behind each gate, the innermost gate last
-    order: list[int] = []
+    rounds: list[list[int]] = []
     running: list[int] = []
 
     def release(users: list[int]) -> list[int]:
@@ -94,7 +105,7 @@ def _play_out(
             queue += release(closed.popitem()[1])
         while queue and len(running) < THREADS:
             running.append(queue.popleft())
-        order += running
+        rounds.append(running)
         finished, running = running, []
         for vertex in finished:
             for number, user in held.get(vertex, ()):
@@ -102,7 +113,7 @@ def _play_out(
             ready = release(successors[vertex])
             running += ready[:1]
             queue += ready[1:]
-    return order
+    return rounds
 
 
 def _with_producers_just_before(vertices: list[int], producers: list[list[int]]) -> list[int]:

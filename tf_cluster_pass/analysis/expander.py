@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tf_cluster_pass.analysis.execution import execution_order, follows_inputs
+from tf_cluster_pass.analysis.execution import execution_order
 from tf_cluster_pass.analysis.expansion import NONE, PASSES_ON, Expansion, Loop, Role
 from tf_cluster_pass.analysis.frames import ROOT, find_frames
 from tf_cluster_pass.arrays import BoolArray, grouped, indices, ints, mask_of
@@ -28,12 +28,11 @@ def expand(program: Program, steps: Sequence[Step]) -> Expansion:
 class _Layout:
     """What every instance of one graph shares. Its tensors are numbered within the graph."""
 
-    def __init__(self, number: int, graph: Graph, program: Program) -> None:
+    def __init__(self, number: int, graph: Graph, calls: Sequence[Call], fed: list[Tensor]) -> None:
         self.number, self.graph = number, graph
-        self.calls = {call.node: call for call in program.calls[graph.name]}
-        self.is_after_input = follows_inputs(graph, program.fed(graph))
+        self.calls = {call.node: call for call in calls}
         frames = find_frames(graph)
-        self.order = execution_order(graph, frames, self.is_after_input)
+        self.order, self.rounds = execution_order(graph, frames, fed)
         self.parent_frames = frames.parents
         # An Enter counts as outside its loop, since it runs only once.
         outside = ints(frames.parents)[frames.frame_of]
@@ -72,6 +71,9 @@ class _Expander:
         self._program = program
         self._result = Expansion(list(program.graphs.values()), steps)
         self._numbers = {name: number for number, name in enumerate(program.graphs)}
+        self._fed: dict[str, list[Tensor]] = {}
+        for step in steps:
+            self._fed.setdefault(step.graph, []).extend(step.inputs.values())
         self._layouts: dict[str, _Layout] = {}
         self._body_nodes: dict[str, list[int]] = {}
         self._step = self._caller = self._loop = NONE
@@ -96,9 +98,10 @@ class _Expander:
 
     def _layout(self, name: str) -> _Layout:
         if name not in self._layouts:
-            layout = _Layout(self._numbers[name], self._program.graphs[name], self._program)
+            graph, calls = self._program.graphs[name], self._program.calls[name]
+            layout = _Layout(self._numbers[name], graph, calls, self._fed.get(name, []))
             self._layouts[name] = layout
-            self._result.is_after_input[layout.number] = layout.is_after_input
+            self._result.rounds[name] = layout.rounds
         return self._layouts[name]
 
     def _add(self, graph: int, node: int, role: Role, inputs: Iterable[int], count: int) -> range:

@@ -17,7 +17,7 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tf_cluster_pass.arrays import BoolArray, IntArray
+from tf_cluster_pass.arrays import IntArray
 from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.program import Step
 from tf_cluster_pass.graph.view import Graph
@@ -73,8 +73,8 @@ class Expansion:
     loops: list[Loop] = field(default_factory=list)
     # By graph name, for each instance of the graph: the tensor on each edge, or NONE.
     edge_tensors: dict[str, list[IntArray]] = field(default_factory=dict)
-    # By graph and node: whether it waits for an input, and not for weights alone.
-    is_after_input: dict[int, BoolArray] = field(default_factory=dict)
+    # By graph name and node: nodes of one round run at once. NONE where no input is waited for.
+    rounds: dict[str, IntArray] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.op_node)

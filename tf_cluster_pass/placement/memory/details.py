@@ -6,14 +6,13 @@ import numpy as np
 
 from tf_cluster_pass.arrays import IntArray, ints
 from tf_cluster_pass.graph.dtypes import dtype_name
+from tf_cluster_pass.placement.memory.allocator import ALIGNMENT, BIN_COUNT
 from tf_cluster_pass.placement.memory.estimate import Estimate, held_weights
-from tf_cluster_pass.placement.memory.kernels import ALIGNMENT
 from tf_cluster_pass.placement.memory.trace import NONE, Trace
 from tf_cluster_pass.protos.report_pb2 import DeviceReport, MemoryPoint, SizeBin, TensorReport
 
 TENSORS_SHOWN = 10
 TIMELINE_POINTS = 300
-_BIN_COUNT = 21  # as in the BFC allocator, whose last bin has no upper end
 _MAX_DIMENSION = 2**63 - 1
 
 
@@ -77,7 +76,7 @@ def _tensor_report(trace: Trace, tensor: int, name: str, size: int) -> TensorRep
 
 
 def _size_bins(sizes: IntArray, counts: IntArray) -> list[SizeBin]:
-    edges = ALIGNMENT << np.arange(_BIN_COUNT, dtype=np.int64)
+    edges = ALIGNMENT << np.arange(BIN_COUNT, dtype=np.int64)
     bin_of = np.searchsorted(edges, sizes, "right") - 1
     return [
         SizeBin(

@@ -128,10 +128,10 @@ def _allocations(
     np.maximum.at(last, root[views], trace.tensor_last[views])
     np.maximum.at(last, buffer_read, trace.read_last)
 
-    # Rule 4. Each output takes one buffer, and each buffer goes to one output.
+    # Rule 4. An output takes one buffer at the most.
     dies = (last[buffer_read] == trace.read_op) & (size[buffer_read] > 0)
     reads = np.flatnonzero(dies & (trace.read_heir != NONE))
-    reads = reads[np.diff(trace.read_heir[reads], prepend=NONE) != 0]
+    reads = reads[np.unique(trace.read_heir[reads], return_index=True)[1]]
     last[buffer_read[reads]] = trace.read_op[reads] - 1
 
     # Rule 5. What we know of scratch is about CPU kernels.

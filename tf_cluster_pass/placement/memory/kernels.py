@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from itertools import groupby
+
 from tf_cluster_pass.analysis.expansion import PASSES_ON
 from tf_cluster_pass.analysis.shapes.rules import BROADCASTING, Case
+from tf_cluster_pass.analysis.shapes.values import Value
 from tf_cluster_pass.graph.kinds import REFERENCE_OFFSET, Kind
-
-ALIGNMENT = 256  # the BFC allocator rounds each request up to a multiple of this
 
 # Each output is a view of the first input.
 _VIEWS = PASSES_ON | {
@@ -27,7 +28,7 @@ IN_PLACE = BROADCASTING | {
     "ReluGrad", "Rint", "Round", "Rsqrt", "RsqrtGrad", "Select", "SelectV2", "Selu", "Sigmoid",
     "SigmoidGrad", "Sign", "Sin", "Sinh", "Snapshot", "Softmax", "Softplus", "Softsign", "Sqrt",
     "SqrtGrad", "Square", "Tan", "Tanh", "TanhGrad", "TensorScatterAdd", "TensorScatterUpdate",
-    "ZerosLike", "_FusedBatchNormEx", "_MklSwish", "_UnaryOpsComposition",
+    "ZerosLike", "_FusedBatchNormEx", "_UnaryOpsComposition",
 }  # fmt: skip
 
 # The first output is the list at this input, with elements added or taken away.
@@ -36,6 +37,10 @@ LIST_UPDATES = {
     "TensorListScatterIntoExistingList": 0, "TensorArrayWriteV3": 3, "TensorArrayScatterV3": 3,
     "TensorArraySplitV3": 3,
 }  # fmt: skip
+
+_CONVOLUTIONS = frozenset(
+    {"Conv2D", "Conv3D", "Conv2DBackpropInput", "DepthwiseConv2dNative", "_FusedConv2D"}
+)
 
 
 def viewed_input(kind: Kind, slot: int) -> int | None:
@@ -57,6 +62,53 @@ def only_passes_on(kind: Kind) -> bool:
     return kind.op in _VIEWS or kind.op in _VIEWS_BY_POSITION
 
 
+def keeps_order(permutation: Value) -> bool:
+    """Whether a Transpose does nothing, as many that tf.tensordot makes."""
+    return permutation.content == tuple(range(len(permutation.content or ())))
+
+
+def is_sparse_access(kind: Kind) -> bool:
+    """After one of these, TensorFlow copies the variable for every plain read of it."""
+    return kind.op.startswith(("ResourceGather", "ResourceScatter", "ResourceSparseApply"))
+
+
 def scratch_bytes(case: Case) -> int:
-    """What a kernel borrows while it runs."""
+    """What a CPU kernel borrows while it runs."""
+    op, inputs = case.site.kind.op, case.site.inputs
+    if not (case.outputs and inputs):
+        return 0
+    if op == "MaxPool":
+        return case.outputs[0].count  # oneDNN notes where each maximum was
+    if op in _CONVOLUTIONS and len(inputs) > 1:
+        return inputs[1].size  # oneDNN lays the filter out anew
+    if op == "Einsum":
+        return _einsum_scratch(case)
     return 0
+
+
+def _einsum_scratch(case: Case) -> int:
+    """Einsum is one batched MatMul, with a transposed copy of whatever does not suit that."""
+    equation = case.site.attribute("equation").s.replace(b"...", b".")
+    operands, _, result = equation.partition(b"->")
+    left, _, right = operands.partition(b",")
+    if len(case.site.inputs) != 2:
+        return 0
+
+    def role(label: int) -> str:
+        if label not in result:
+            return "summed"
+        return "batch" if label in left and label in right else "left" if label in left else "right"
+
+    def is_in_order(term: bytes, *orders: tuple[str, ...]) -> bool:
+        roles = [name for name, _ in groupby(map(role, term))]
+        return any(roles == [name for name in order if name in roles] for order in orders)
+
+    copies = [
+        value.size
+        for value, term, side in zip(
+            case.site.inputs, (left, right), ("left", "right"), strict=True
+        )
+        if not is_in_order(term, ("batch", side, "summed"), ("batch", "summed", side))
+    ]
+    is_result_in_order = is_in_order(result, ("batch", "left", "right"))
+    return sum(copies) + (0 if is_result_in_order else case.outputs[0].size)

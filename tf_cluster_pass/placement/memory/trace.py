@@ -36,7 +36,7 @@ class Trace:
     op_seconds: FloatArray  # for all of its repeats, on a CPU of speed 1
     op_floor_bytes: IntArray  # its device holds this much beside weights, whatever the placement
     op_weight: IntArray  # the weight that it owns (it is a variable or a Const), or NONE
-    op_scratch_bytes: IntArray  # what its kernel takes while it runs
+    op_scratch_bytes: IntArray  # what its kernel takes while it runs on a CPU; part of the floor
 
     # By tensor, sorted by producer.
     tensor_op: IntArray

@@ -20,9 +20,13 @@ from tf_cluster_pass.errors import ShapeMismatchError
 from tf_cluster_pass.graph.kinds import RESOURCE
 from tf_cluster_pass.graph.program import Program
 from tf_cluster_pass.placement.memory import kernels
+from tf_cluster_pass.placement.memory.allocator import aligned, with_slack
 from tf_cluster_pass.placement.memory.buffers import Buffers
+from tf_cluster_pass.placement.memory.floor import floor_bytes
+from tf_cluster_pass.placement.memory.lifetimes import Lifetimes
+from tf_cluster_pass.placement.memory.run_ahead import most_instances
 from tf_cluster_pass.placement.memory.trace import NONE, Trace
-from tf_cluster_pass.placement.memory.weights import find_weights
+from tf_cluster_pass.placement.memory.weights import copied_reads, find_weights
 from tf_cluster_pass.settings import Settings
 
 Item = TypeVar("Item")
@@ -44,8 +48,11 @@ class Tracer:
         # TensorFlow is about to run a live graph, and will be the judge of it.
         if self._findings.certain and not program.is_live:
             raise self._findings.error(self._findings.certain[0])
-        self._buffers = Buffers(self._expansion)
+        self._buffers = Buffers(self._expansion, self._planned.values)
         self._weights = find_weights(self._buffers, self._planned.values)
+        self._buffers.unshare(copied_reads(self._buffers, self._weights))
+        self._lifetimes = Lifetimes(self._buffers)
+        self._instances = most_instances(self._buffers, self._planned.values)
         self._largest = _MAX_TOTAL_BYTES // (len(self._expansion.origin) + len(self._expansion) + 1)
 
     def trace(self, batch_size: int | None = None) -> Trace:
@@ -65,16 +72,17 @@ class Tracer:
 
     def _trace(self, shapes: Shapes, warnings: list[str]) -> Trace:
         expansion, buffers, weights = self._expansion, self._buffers, self._weights
+        lifetimes = self._lifetimes
         sizes = ints(_for_each(shapes.values, lambda value: min(value.size, self._largest)))
         dtypes = ints([value.dtype for value in shapes.values])
-        is_shared = (buffers.tensor_view_of != NONE) | (weights.tensor_weight != NONE)
-        own_bytes = np.where(is_shared, 0, _rounded(sizes))
+        own_bytes = self._own_bytes(shapes)
         sizes[dtypes == RESOURCE] = 0
-        heir, at_any_size = buffers.heirs
-        source = buffers.read_tensor
+        copy_bytes = np.where(weights.tensor_weight == NONE, with_slack(sizes), aligned(sizes))
+        source, heir = buffers.read_tensor, lifetimes.read_heir
         is_alike = (sizes[source] == sizes[heir]) & (dtypes[source] == dtypes[heir])
-        heir = np.where(at_any_size | is_alike, heir, NONE)
-        scratch = _rounded(ints(_for_each(shapes.cases, self._scratch_bytes)))
+        heir = np.where(lifetimes.is_any_size | is_alike, heir, NONE)
+        floor = floor_bytes(buffers, lifetimes.read_last, heir, own_bytes, copy_bytes)
+        scratch = with_slack(ints(_for_each(shapes.cases, self._scratch_bytes)))
         repeats = np.array(expansion.repeats(shapes.turns))[buffers.op_loop]
         seconds = np.array(_for_each(shapes.cases, _seconds), dtype=np.float64)
         return Trace(
@@ -87,7 +95,7 @@ class Tracer:
             op_caller=buffers.op_caller,
             op_repeats=repeats,
             op_seconds=seconds * repeats,
-            op_floor_bytes=scratch + self._floor_bytes(own_bytes, _rounded(sizes), heir),
+            op_floor_bytes=floor + scratch,
             op_weight=weights.op_weight,
             op_scratch_bytes=scratch,
             tensor_op=buffers.tensor_op,
@@ -97,14 +105,14 @@ class Tracer:
             tensor_values=shapes.values,
             tensor_view_of=buffers.tensor_view_of,
             tensor_own_bytes=own_bytes,
-            tensor_copy_bytes=_rounded(sizes),
-            tensor_first=buffers.tensor_first,
-            tensor_last=buffers.tensor_last,
+            tensor_copy_bytes=copy_bytes,
+            tensor_first=lifetimes.tensor_first,
+            tensor_last=lifetimes.tensor_last,
             read_op=buffers.read_op,
             read_tensor=buffers.read_tensor,
-            read_last=buffers.read_last,
+            read_last=lifetimes.read_last,
             read_heir=heir,
-            weight_bytes=_rounded(ints([min(size, self._largest) for size in weights.sizes])),
+            weight_bytes=aligned(ints([min(size, self._largest) for size in weights.sizes])),
             weight_names=weights.names,
             weight_op=weights.first_op,
             weight_is_variable=weights.is_variable,
@@ -121,26 +129,17 @@ class Tracer:
         slots[self._buffers.first_tensor[list(fed)]] = list(fed.values())
         return slots
 
-    def _floor_bytes(self, own_bytes: IntArray, copy_bytes: IntArray, heir: IntArray) -> IntArray:
-        """An op's inputs and outputs are on its device together, less what may be shared."""
-        buffers = self._buffers
-        floor = np.zeros(len(self._expansion), dtype=np.int64)
-        np.add.at(floor, buffers.tensor_op, own_bytes)
-        # A view may have been received anywhere along its chain, so take its smallest link.
-        smallest = np.where(buffers.tensor_view_of == NONE, own_bytes, copy_bytes)
-        np.minimum.at(smallest, buffers.tensor_root, smallest.copy())
-        root = buffers.tensor_root[buffers.read_tensor]
-        pairs, pair_of = np.unique(buffers.read_op * len(smallest) + root, return_inverse=True)
-        is_held = np.zeros(len(pairs), dtype=np.bool_)
-        is_held[pair_of[buffers.read_last >= buffers.read_op]] = True
-        op, root = np.divmod(pairs, max(len(smallest), 1))
-        np.add.at(floor, op[is_held], smallest[root[is_held]])
-        # Each output takes over one input at the most.
-        saved = np.zeros(len(smallest), dtype=np.int64)
-        has_heir = (heir != NONE) & is_held[pair_of]
-        np.maximum.at(saved, heir[has_heir], smallest[root[pair_of[has_heir]]])
-        np.subtract.at(floor, buffers.tensor_op, saved)
-        return np.maximum(floor, 0)
+    def _own_bytes(self, shapes: Shapes) -> IntArray:
+        buffers, largest = self._buffers, self._largest
+        # A list is as many buffers as it has elements.
+        pieces = ints(_for_each(shapes.values, lambda value: min(value.filled or 1, largest)))
+        sizes = ints(_for_each(shapes.values, lambda v: min(v.size // (v.filled or 1), largest)))
+        turns = ints([*shapes.turns, 1])[buffers.op_loop[buffers.tensor_op]]
+        total = with_slack(sizes) * (pieces * np.minimum(self._instances, turns).astype(np.float64))
+        is_weight = self._weights.op_weight[buffers.tensor_op] != NONE
+        return ints(
+            np.where(is_weight | (buffers.tensor_view_of != NONE), 0, total.clip(0, largest))
+        )
 
 
 def _seconds(case: Case | None) -> float:
@@ -153,7 +152,3 @@ def _for_each(items: Sequence[Item], function: Callable[[Item], Any]) -> list[An
         key: function(item) for key, item in dict(zip(map(id, items), items, strict=True)).items()
     }
     return [results[key] for key in map(id, items)]
-
-
-def _rounded(sizes: IntArray) -> IntArray:
-    return -(-sizes // kernels.ALIGNMENT) * kernels.ALIGNMENT

@@ -66,6 +66,13 @@ def find_weights(buffers: Buffers, values: Sequence[Value]) -> Weights:
     )  # fmt: skip
 
 
+def copied_reads(buffers: Buffers, weights: Weights) -> BoolArray:
+    """The tensors that read a variable by copying it, as with an embedding tied to a MatMul."""
+    sparse = weights.use_weight[buffers.where(kernels.is_sparse_access)[weights.use_op]]
+    is_read = buffers.where(lambda kind: kind.op in ("ReadVariableOp", "_ReadVariablesOp"))
+    return np.asarray(is_read[buffers.tensor_op] & np.isin(weights.tensor_weight, sparse))
+
+
 def _shared_name(node: NodeDef) -> Hashable:
     """Nodes that agree on this stand for one variable."""
     container, name = (
