@@ -172,7 +172,8 @@ def _add_links(
             ends = entry.clusters[source].id, entry.clusters[target].id
             links[source, target] = entry.links.add(source=ends[0], target=ends[1])
         links[source, target].edge_counts.add(reason=reason, count=count)
-    sized = edges[(sizes[edges] > 0) & (graph.source_slot[edges] != CONTROL)]
+    edges = edges[graph.source_slot[edges] != CONTROL]
+    sized = edges[sizes[edges] > 0]
     tensors = (near[sized], far[sized], graph.source[sized], graph.source_slot[sized], sizes[sized])
     for (source, target, _, _, size), _ in _count_rows(*tensors):  # each tensor crosses once
         links[source, target].bytes += size
