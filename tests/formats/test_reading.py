@@ -3,6 +3,7 @@ import io
 import os
 import pickle
 import threading
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -160,6 +161,23 @@ def test_what_is_no_local_path_is_refused(path):
 def test_a_fault_in_text_gives_its_line(tmp_path, text, message):
     with pytest.raises(BadInputError, match=message):
         read(put(tmp_path / "graph.pbtxt", text))
+
+
+def test_long_strings_read_exactly_in_little_memory_and_keep_line_numbers(tmp_path, g):
+    rng = np.random.default_rng(0)
+    g.const("w", rng.integers(0, 256, 2**18, dtype=np.uint8))
+    g.const("s", "".join(rng.choice(list("\\\"'07xué\n"), 50_000)))
+    text = text_format.MessageToString(g.graph_def)
+    tracemalloc.start()
+    model = read(put(tmp_path / "graph.pbtxt", text))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert model.meta_graphs[0].graph_def == g.graph_def
+    assert peak < 10 * len(text)
+    with pytest.raises(BadInputError, match=f"line {len(text.splitlines()) + 1}:"):
+        read(put(tmp_path / "graph.pbtxt", text + "nod {}"))
+    with pytest.raises(BadInputError, match="cut short"):
+        read(put(tmp_path / "graph.pbtxt", text[:100_000]))
 
 
 def test_an_error_does_not_echo_a_line_of_weights(tmp_path):

@@ -25,6 +25,7 @@ _NODE_FIELDS = {
     "FunctionDefLibrary": ("function",),
 }
 _LENGTH_DELIMITED = 2
+_SHORT_PIECE_BYTES = 1024
 
 
 def serialize(message: Message, *, as_text: bool = False) -> list[bytes]:
@@ -36,7 +37,23 @@ def serialize(message: Message, *, as_text: bool = False) -> list[bytes]:
     size = sum(map(len, pieces))
     if size > limits.MAX_PROTO_BYTES:
         raise _too_large(format_size(size))
-    return [text_format.MessageToString(message).encode()] if as_text else pieces
+    if as_text:
+        pieces.clear()
+        text_format.PrintMessage(message, _Encoder(pieces))
+    return pieces
+
+
+class _Encoder:
+    """A text stream that keeps what it is given as UTF-8, without joining the long parts."""
+
+    def __init__(self, pieces: list[bytes]) -> None:
+        self._pieces = pieces
+
+    def write(self, text: str) -> None:
+        if self._pieces and len(self._pieces[-1]) + len(text) < _SHORT_PIECE_BYTES:
+            self._pieces[-1] += text.encode()
+        else:
+            self._pieces.append(text.encode())
 
 
 def _pieces(message: Message) -> Iterator[bytes]:

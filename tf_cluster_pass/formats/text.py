@@ -5,7 +5,6 @@ from __future__ import annotations
 import codecs
 import json
 import re
-from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError, EncodeError, Message
 
 from tf_cluster_pass.errors import BadInputError, did_you_mean
+from tf_cluster_pass.formats.text_lines import TextLines
 
 _UNKNOWN_FIELD = re.compile(r'Message type "([\w.]+)" has no field named "(.*?)"', re.DOTALL)
 _UNKNOWN_VALUE = re.compile(r'Enum type "([\w.]+)" has no value named (\w+)')
@@ -39,23 +39,15 @@ def decode_file(data: bytes, path: Path) -> str:
 
 def parse_text(text: str, message: Message, path: Path) -> None:
     """Fills `message` from protobuf's text format."""
-    line = 0
-
-    def lines() -> Iterator[str]:
-        nonlocal line
-        for match in re.finditer(r"([^\r\n]*)(?:\r\n?|\n|\Z)", text):
-            line += bool(match[0])
-            yield match[1]
-
+    lines = TextLines(text)
     try:
-        text_format.ParseLines(lines(), message)  # type: ignore[attr-defined]
+        text_format.ParseLines(lines, message)  # type: ignore[attr-defined]
         # Only the binary parser knows the depth at which TensorFlow would refuse it.
         type(message).FromString(message.SerializeToString())
     except (RecursionError, DecodeError, EncodeError):
         raise _too_deep(path) from None
     except (text_format.ParseError, ValueError, TypeError, OverflowError) as error:
-        # The parser reads one token ahead, and some of its errors have no position.
-        line = getattr(error, "GetLine", lambda: None)() or line
+        line = lines.line_in_file(getattr(error, "GetLine", lambda: None)())
         hint = "correct that line, or copy the file again if it was cut short."
         raise _error(path, line, _reason(str(error), message), hint) from None
 
@@ -97,7 +89,7 @@ def _lines_of_key(text: str, key: str) -> str:
 
 def _reason(complaint: str, root: Message) -> str:
     """Protobuf's complaint, without its echo of a line that may hold megabytes of weights."""
-    pool = root.DESCRIPTOR.file.pool
+    complaint, pool = _POSITION.sub("", complaint), root.DESCRIPTOR.file.pool
     if match := _UNKNOWN_FIELD.search(complaint):
         kind, name = pool.FindMessageTypeByName(match[1]), match[2][:_MAX_REASON_LENGTH]
         nearest = did_you_mean(name, kind.fields_by_name)
@@ -106,7 +98,7 @@ def _reason(complaint: str, root: Message) -> str:
     if match := _UNKNOWN_VALUE.search(complaint):
         enum, name = pool.FindEnumTypeByName(match[1]), match[2][:_MAX_REASON_LENGTH]
         return f'"{name}" is not a {enum.name}.{did_you_mean(name, enum.values_by_name.keys())}'
-    reason = _POSITION.sub("", complaint)[:_MAX_REASON_LENGTH].rstrip(". ")
+    reason = complaint[:_MAX_REASON_LENGTH].rstrip(". ")
     if reason.startswith("Expected string but found"):
         return f"{reason}. Text goes in quotes."
     return f"{reason}."
