@@ -15,6 +15,17 @@ Executable = Callable[[Sequence[Any]], Sequence[Any]]
 
 
 @dataclass(frozen=True)
+class Operation:
+    """One node, as a back end is asked about it."""
+
+    node: NodeDef
+    input_dtypes: Sequence[str]  # such as "float32"
+    output_dtypes: Sequence[str]
+    is_constant: bool = False  # its value follows from constants and shapes alone
+    device_type: str = "CPU"
+
+
+@dataclass(frozen=True)
 class ClusterGraph:
     """One cluster as a pure graph of its own, for one set of input shapes."""
 
@@ -32,7 +43,7 @@ class Backend(ABC):
     """
 
     @abstractmethod
-    def refusal(self, node: NodeDef) -> str | None:
+    def refusal(self, operation: Operation) -> str | None:
         """Why the engine does not take this node, in plain words; None if it does."""
 
     @abstractmethod

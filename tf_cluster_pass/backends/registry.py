@@ -9,9 +9,8 @@ from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 
 from tf_cluster_pass.backends.interface import Backend
+from tf_cluster_pass.config.registered import BACKEND_ENTRY_POINTS, backend_names
 from tf_cluster_pass.errors import BadInputError, ClusterPassError, did_you_mean
-
-ENTRY_POINT_GROUP = "tf_cluster_pass.backends"
 
 NONE = "none"  # only tags and places
 CALL = "call"
@@ -28,7 +27,7 @@ _OURS = {
 
 def list_backends() -> list[str]:
     """The names that the `backend` setting takes."""
-    return [NONE, *_OURS, AUTO, *(name for name in _entries() if name not in _OURS)]
+    return backend_names()
 
 
 @cache
@@ -62,20 +61,40 @@ def engines_for(setting: str) -> dict[str, Backend]:
     """The back ends that a `backend` setting may use. For "auto", every engine that starts."""
     if setting != AUTO:
         return {} if setting == NONE else {setting: get_backend(setting)}
-    engines = {}
-    for name in _entries():
-        try:
-            engines[name] = get_backend(name)
-        except ClusterPassError:
-            continue
-    del engines[CALL]  # TensorFlow's own kernels, which are a candidate anyway
-    return engines
+    return {name: found for name, found in _candidates().items() if isinstance(found, Backend)}
+
+
+def unavailable_engines() -> dict[str, ClusterPassError]:
+    """The engines that "auto" has to do without."""
+    return {name: found for name, found in _candidates().items() if not isinstance(found, Backend)}
+
+
+def runs_in_graph(name: str) -> bool:
+    """Whether TensorFlow runs such a cluster by itself. Other engines are called from Python."""
+    return name in (NONE, CALL, XLA)
+
+
+def distribution_of(name: str) -> str:
+    """The installed package whose version says how an engine performs."""
+    package = _entries()[name].dist
+    return package.name if package else name
 
 
 @cache
+def _candidates() -> dict[str, Backend | ClusterPassError]:
+    found: dict[str, Backend | ClusterPassError] = {}
+    for name in _entries():
+        if name != CALL:  # TensorFlow's own kernels, which are a candidate anyway
+            try:
+                found[name] = get_backend(name)
+            except ClusterPassError as error:
+                found[name] = error
+    return found
+
+
 def _entries() -> dict[str, EntryPoint]:
-    entries = {name: EntryPoint(name, value, ENTRY_POINT_GROUP) for name, value in _OURS.items()}
-    for entry in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda e: (e.name, e.value)):
+    entries = {name: EntryPoint(name, value, BACKEND_ENTRY_POINTS) for name, value in _OURS.items()}
+    for entry in sorted(entry_points(group=BACKEND_ENTRY_POINTS), key=lambda e: (e.name, e.value)):
         if entry.name.lower() not in (NONE, AUTO):
             entries.setdefault(entry.name.lower(), entry)
     return entries

@@ -27,7 +27,8 @@ class Boundary:
     awaited: dict[int, None] = field(default_factory=dict)  # members that must run in any case
     # Members that something outside names, with how many of their outputs it may take.
     named: dict[int, int] = field(default_factory=dict)
-    # The edges that carry `outputs` to their consumers.
+    # One edge for each of `inputs`, and all the edges that carry `outputs` to their consumers.
+    entering: list[int] = field(default_factory=list)
     leaving: list[int] = field(default_factory=list)
 
 
@@ -44,31 +45,35 @@ def boundaries(
     ends = (array[crossing].tolist() for array in (graph.source, graph.source_slot, graph.target))
     for edge, source, slot, target in zip(crossing, *ends, strict=True):
         if owner[target] != OUTSIDE:
-            _enter(found[owner[target]], Tensor(source, slot))
+            _enter(found[owner[target]], Tensor(source, slot), edge)
         if owner[source] != OUTSIDE:
             _leave(found[owner[source]], Tensor(source, slot), edge)
 
-    controls = (Tensor(node, CONTROL) for node in graph.control_results)
-    for node, slot in sorted({*visible, *controls}):
+    for node, slot in sorted({*visible, *(Tensor(n, CONTROL) for n in graph.control_results)}):
         if owner[node] != OUTSIDE:
             _name(found[owner[node]], node, slot + 1)
             if slot == CONTROL:
                 found[owner[node]].awaited[node] = None
-    for node in graph.with_attribute(CLASS_ATTRIBUTE):
-        for target in (graph.index.get(name) for name in class_names(graph, node)):
-            if target is not None and owner[target] not in (OUTSIDE, owner[node]):
-                _name(found[owner[target]], target, 0)
-    for node in indices(graph.is_sink & graph.where(lambda kind: kind.has_lasting_effect)):
-        if owner[node] != OUTSIDE:
-            found[owner[node]].awaited[node] = None
+    for node, target in _colocations(graph):
+        if owner[target] not in (OUTSIDE, owner[node]):
+            _name(found[owner[target]], target, 0)
+    has_effect = graph.where(lambda kind: kind.has_lasting_effect)
+    for node in indices(graph.is_sink & has_effect & (part_of != OUTSIDE)):
+        found[owner[node]].awaited[node] = None
     return found
 
 
-def _enter(boundary: Boundary, tensor: Tensor) -> None:
+def _colocations(graph: Graph) -> Iterator[tuple[int, int]]:
+    for node in graph.with_attribute(CLASS_ATTRIBUTE):
+        yield from ((node, graph.index[n]) for n in class_names(graph, node) if n in graph.index)
+
+
+def _enter(boundary: Boundary, tensor: Tensor, edge: int) -> None:
     if tensor.slot == CONTROL:
         boundary.waits_for[tensor.node] = None
-    else:
-        boundary.inputs.setdefault(tensor, len(boundary.inputs))
+    elif tensor not in boundary.inputs:
+        boundary.inputs[tensor] = len(boundary.inputs)
+        boundary.entering.append(edge)
 
 
 def _leave(boundary: Boundary, tensor: Tensor, edge: int) -> None:
@@ -106,7 +111,9 @@ def _context_names(meta_graph: MetaGraphDef) -> Iterator[tuple[str, bool]]:
     for key, message in (("cond_context", CondContextDef), ("while_context", WhileContextDef)):
         saved = meta_graph.collection_def.get(key)
         try:
-            contexts = [message.FromString(item) for item in saved.bytes_list.value] if saved else []
+            contexts = (
+                [message.FromString(item) for item in saved.bytes_list.value] if saved else []
+            )
         except DecodeError:
             continue  # then TensorFlow cannot read them either
         for context in contexts:

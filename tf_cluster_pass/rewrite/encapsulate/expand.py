@@ -21,12 +21,17 @@ def expand_clusters(meta_graph: MetaGraphDef, only: Container[int] | None = None
     """Undoes encapsulation, of all clusters or of those with the given ids. True if it did any."""
     graph_def = meta_graph.graph_def
     functions = functions_of(graph_def)
-    if not any(marks.POSITIONS in function.attr for function in functions.values()):
+    if not any(marks.NOT_INLINED in function.attr for function in functions.values()):
         return False
     expanded: set[str] = set()
     for caller in callers(graph_def):
         expanded |= _expand_in(caller, functions, only)
     drop_uncalled(graph_def, expanded)
+    if not cluster_backends(meta_graph):
+        for function in graph_def.library.function:
+            if function.node_def and marks.SHIELDED in function.node_def[0].attr:
+                del function.node_def[0].attr[marks.SHIELDED]
+                function.attr.pop(marks.UNOPTIMISED, None)
     return bool(expanded)
 
 
@@ -42,7 +47,7 @@ def cluster_backends(meta_graph: MetaGraphDef) -> dict[int, str]:
 
 def callers(graph_def: GraphDef) -> Iterator[GraphDef | FunctionDef]:
     """Every graph that may call a cluster. Clusters come first, since one may hold another."""
-    yield from sorted(graph_def.library.function, key=lambda f: marks.POSITIONS not in f.attr)
+    yield from sorted(graph_def.library.function, key=lambda f: marks.NOT_INLINED not in f.attr)
     yield graph_def
 
 
@@ -67,7 +72,9 @@ def drop_uncalled(graph_def: GraphDef, names: set[str]) -> None:
 
 
 def _expand_in(
-    caller: GraphDef | FunctionDef, functions: Mapping[str, FunctionDef], only: Container[int] | None
+    caller: GraphDef | FunctionDef,
+    functions: Mapping[str, FunctionDef],
+    only: Container[int] | None,
 ) -> set[str]:
     nodes = nodes_of(caller)
     calls = [node for node in nodes if marks.is_cluster_call(node)]
@@ -91,13 +98,10 @@ class _Expansion:
         self._nodes = nodes_of(caller)
         self._by_name = {node.name: node for node in self._nodes}
         self._followers: dict[str, list[NodeDef]] = {}  # by control edge
-        self._helpers: dict[str, list[NodeDef]] = {}
         for node in self._nodes:
             for text in node.input:
                 if text.startswith("^"):
                     self._followers.setdefault(text[1:], []).append(node)
-            if marks.HELPER_OF in node.attr:
-                self._helpers.setdefault(node.attr[marks.HELPER_OF].s.decode(), []).append(node)
         self._taken = {name for name, n in self._by_name.items() if marks.STAND_IN not in n.attr}
         self._dropped: list[NodeDef] = []
         self._places: dict[str, int] = {}
@@ -107,7 +111,7 @@ class _Expansion:
         names = {node.name for node in function.node_def}
         recorded = {text for node in function.node_def for text in _recorded_controls(node)}
         waits_for = {text for text in call.input if text.startswith("^")}
-        positions = function.attr.get(marks.POSITIONS)
+        positions = call.attr.get(marks.POSITIONS)
         return (
             positions is not None
             and len(positions.list.i) == len(names)
@@ -124,8 +128,7 @@ class _Expansion:
                 return str(call.input[tensor.node - body.arguments.start])
             return marks.spell(body, tensor, in_function=self._function is not None)
 
-        assert body.function is not None
-        for node, place in enumerate(body.function.attr[marks.POSITIONS].list.i):
+        for node, place in enumerate(call.attr[marks.POSITIONS].list.i):
             member = self._nodes.add()
             member.CopyFrom(body.nodes[node])
             inputs = [spell(tensor) for tensor in body.data_inputs(node)]
@@ -136,7 +139,7 @@ class _Expansion:
             if member.name in self._by_name:
                 self._dropped.append(self._by_name[member.name])
         self._results[call.name] = [spell(body.input(result, 0)) for result in body.results]
-        self._dropped += [call, *self._helpers.get(call.name, ())]
+        self._dropped.append(call)
 
     def finish(self) -> None:
         for node in self._dropped:

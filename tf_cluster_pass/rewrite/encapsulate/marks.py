@@ -9,14 +9,18 @@ from tf_cluster_pass.tf_internals import NodeDef
 # On the node that calls a cluster.
 CALL_OF = "_tcp_cluster"
 CALL_BACKEND = "_tcp_backend"
-# On its function: where each node stood in the caller.
-POSITIONS = "_tcp_positions"
+POSITIONS = "_tcp_positions"  # where each node of its function stood in the caller
 # On a node of the function that waited for nodes outside: all of its control inputs.
 CONTROL_INPUTS = "_tcp_control_inputs"
 # On a node of the caller that keeps the name of a node that moved into the function.
 STAND_IN = "_tcp_stand_in"
-# On a node of the caller that exists only for the sake of a call: the call's name.
-HELPER_OF = "_tcp_helper_of"
+# On the first node of a function to which we added UNOPTIMISED. The Python loader refuses a
+# function that has an attribute of ours.
+SHIELDED = "_tcp_shielded"
+
+# TensorFlow's own, on functions.
+NOT_INLINED = "_noinline"
+UNOPTIMISED = "_tf_data_function"  # Grappler leaves the body as it is
 
 
 def is_cluster_call(node: NodeDef) -> bool:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tf_cluster_pass.graph.kinds import RESOURCE
-from tf_cluster_pass.graph.view import CONTROL, Graph, Tensor
+from tf_cluster_pass.graph.view import Graph, Tensor
 from tf_cluster_pass.rewrite.encapsulate import marks
 from tf_cluster_pass.rewrite.encapsulate.boundary import Boundary, boundaries
 from tf_cluster_pass.tf_internals import FunctionDef, GraphDef, NodeDef
@@ -30,27 +30,22 @@ class Part:
     nodes: Sequence[int]  # in the proto's order
 
 
-@dataclass(frozen=True)
-class Wrapped:
-    call: NodeDef
-    function: FunctionDef
-
-
 def encapsulate(
     graph_def: GraphDef, graph: Graph, parts: Sequence[Part], visible: Iterable[Tensor] = ()
-) -> list[Wrapped]:
+) -> list[FunctionDef]:
     """Edits `graph`, which is `graph_def` or one of its functions. The view is then stale."""
     if not parts:
         return []
     edges = boundaries(graph, [part.nodes for part in parts], visible)
     caller = _Caller(graph_def, graph, parts, edges)
-    wrapped = []
+    functions = []
     for part, boundary in zip(parts, edges, strict=True):
         function = graph_def.library.function.add()
         fill_function(function, graph, part, boundary)
-        wrapped.append(Wrapped(caller.add_call(part, boundary, function), function))
+        caller.add_call(part, boundary, function)
+        functions.append(function)
     caller.drop_members()
-    return wrapped
+    return functions
 
 
 def fill_function(function: FunctionDef, graph: Graph, part: Part, boundary: Boundary) -> None:
@@ -60,8 +55,8 @@ def fill_function(function: FunctionDef, graph: Graph, part: Part, boundary: Bou
         tensor: unused_name(f"argument_{number}", graph.index)
         for tensor, number in boundary.inputs.items()
     }
-    for tensor, name in arguments.items():
-        argument = signature.input_arg.add(name=name, type=_dtype(graph, tensor, members))
+    for (tensor, name), edge in zip(arguments.items(), boundary.entering, strict=True):
+        argument = signature.input_arg.add(name=name, type=int(graph.expected_dtype[edge]))
         if argument.type == RESOURCE:
             _describe_variable(argument, graph, tensor)
     for node in part.nodes:
@@ -84,30 +79,17 @@ def fill_function(function: FunctionDef, graph: Graph, part: Part, boundary: Bou
         signature.control_output.append(graph.names[node])
         function.control_ret[graph.names[node]] = graph.names[node]
     signature.is_stateful = any(graph.kind(node).is_stateful for node in part.nodes)
-    function.attr["_noinline"].b = True
-    function.attr[marks.POSITIONS].list.i[:] = part.nodes
+    function.attr[marks.NOT_INLINED].b = True
     # Two models may be imported into one graph, where equal names must mean equal functions.
-    digest = hashlib.sha256(function.SerializeToString(deterministic=True)).hexdigest()
-    signature.name = f"cluster_{part.cluster}_{part.backend.encode().hex()[:2]}{digest[:14]}"
+    digest = hashlib.sha256(part.backend.encode())
+    digest.update(function.SerializeToString(deterministic=True))
+    signature.name = f"cluster_{part.cluster}_x{digest.hexdigest()[:16]}"
 
 
 def unused_name(name: str, taken: Container[str]) -> str:
     while name in taken:
         name += "_"
     return name
-
-
-def _dtype(graph: Graph, tensor: Tensor, members: Container[int]) -> int:
-    outputs = graph.kind(tensor.node).outputs
-    if outputs:
-        return outputs[tensor.slot]
-    # An unknown op gives what its consumer takes.
-    consumer = next(
-        node
-        for node in graph.consumers[tensor.node]
-        if node in members and tensor in graph.data_inputs(node)
-    )
-    return graph.kind(consumer).inputs[graph.data_inputs(consumer).index(tensor)]
 
 
 def _describe_variable(argument: Any, graph: Graph, handle: Tensor) -> None:
@@ -121,6 +103,10 @@ def _describe_variable(argument: Any, graph: Graph, handle: Tensor) -> None:
         argument.handle_data.extend(outer.handle_data)
     elif graph.kind(node).op == "VarHandleOp" and "shape" in attributes:
         argument.handle_data.add(dtype=attributes["dtype"].type, shape=attributes["shape"].shape)
+    elif "_handle_dtypes" in attributes and "_handle_shapes" in attributes:  # a live _Arg
+        dtypes, shapes = attributes["_handle_dtypes"].list.type, attributes["_handle_shapes"].list
+        for dtype, shape in zip(dtypes, shapes.shape, strict=False):
+            argument.handle_data.add(dtype=dtype, shape=shape)
 
 
 class _Caller:
@@ -141,13 +127,13 @@ class _Caller:
         }
         self._places: dict[str, int] = {}  # of the new nodes
 
-    def add_call(self, part: Part, boundary: Boundary, function: FunctionDef) -> NodeDef:
+    def add_call(self, part: Part, boundary: Boundary, function: FunctionDef) -> None:
         graph, signature = self._graph, function.signature
         op = "StatefulPartitionedCall" if signature.is_stateful else "PartitionedCall"
         call = self._add(self._names[part.cluster], op, part.nodes[0])
         if len(devices := {graph.nodes[node].device for node in part.nodes}) == 1:
             call.device = devices.pop()
-        call.input.extend(self._spell(tensor) for tensor in boundary.inputs)
+        call.input.extend(map(self._input, boundary.inputs, boundary.entering))
         call.input.extend(f"^{graph.names[node]}" for node in boundary.waits_for)
         call.attr["f"].func.name = signature.name
         call.attr["Tin"].list.type[:] = [argument.type for argument in signature.input_arg]
@@ -156,12 +142,12 @@ class _Caller:
             call.attr[name].s = b""
         call.attr[marks.CALL_OF].i = part.cluster
         call.attr[marks.CALL_BACKEND].s = part.backend.encode()
+        call.attr[marks.POSITIONS].list.i[:] = part.nodes
         self._copy_shapes(call, list(boundary.outputs))
         for node, output_count in boundary.named.items():
             self._add_stand_in(node, output_count, call.name)
         for edge in boundary.leaving:
             self._reroute(edge)
-        return call
 
     def drop_members(self) -> None:
         """Sorting moves pointers, where deleting one by one would take quadratic time."""
@@ -215,22 +201,8 @@ class _Caller:
             return f"{call}:output:{number}"
         return f"{call}:{number}" if number else call
 
-    def _spell(self, tensor: Tensor) -> str:
+    def _input(self, tensor: Tensor, edge: int) -> str:
+        """The member's own spelling is the only one there is for an unknown op's outputs."""
         graph = self._graph
-        if tensor in self._moved:
-            return self._moved[tensor]
-        if tensor.node in graph.arguments:
-            return graph.names[tensor.node]
-        if graph.kind(tensor.node).definition is None and self._in_function:
-            return self._as_a_member_spells(tensor)
-        return marks.spell(graph, tensor, self._in_function)
-
-    def _as_a_member_spells(self, tensor: Tensor) -> str:
-        """Only its consumers know the names of an unknown op's outputs."""
-        graph = self._graph
-        return next(
-            str(graph.nodes[node].input[slot])
-            for node in graph.consumers[tensor.node]
-            for slot, taken in enumerate(graph.data_inputs(node))
-            if taken == tensor and taken.slot != CONTROL
-        )
+        spelled = graph.nodes[graph.target[edge]].input[graph.target_slot[edge]]
+        return self._moved.get(tensor, spelled if self._in_function else spelled.removesuffix(":0"))

@@ -1,0 +1,63 @@
+"""Hands each cluster to its back end, as far as that can be written into a graph."""
+
+from __future__ import annotations
+
+from tf_cluster_pass.backends import registry
+from tf_cluster_pass.graph.read import functions_of
+from tf_cluster_pass.plan import Cluster, Plan
+from tf_cluster_pass.rewrite import xla
+from tf_cluster_pass.rewrite.encapsulate import Part, encapsulate
+from tf_cluster_pass.rewrite.encapsulate.boundary import visible_tensors
+
+
+def apply_backends(plan: Plan) -> None:
+    """Clusters become functions. The plan's views then no longer match the protos."""
+    program, graph_def = plan.program, plan.program.meta_graph.graph_def
+    compiled = compiled_bodies(plan)
+    parts: dict[str, list[Part]] = {}
+    groups: list[Part] = []
+    for cluster in plan.clusters:
+        if cluster.backend != registry.NONE and cluster.graph not in compiled:
+            # Grappler drops the functions that a plugin adds.
+            is_group = program.is_live and cluster.backend == registry.XLA
+            part = Part(cluster.id, cluster.backend, cluster.nodes)
+            (groups if is_group else parts.setdefault(cluster.graph, [])).append(part)
+    xla.label_groups(program.main, groups)
+    for_xla = []
+    for name, chosen in parts.items():
+        graph = program.graphs[name]
+        functions = encapsulate(graph_def, graph, chosen, visible_tensors(program, graph))
+        for_xla += [
+            (p, f) for p, f in zip(chosen, functions, strict=True) if p.backend == registry.XLA
+        ]
+    if groups:
+        xla.unfuse_groups(graph_def)
+    if for_xla:
+        library = functions_of(graph_def)
+        for part, function in for_xla:
+            xla.compile_function(graph_def, function, part, library)
+        for name in sorted(compiled):
+            xla.shield(library[name])
+
+
+def compiled_bodies(plan: Plan) -> set[str]:
+    """The bodies that XLA compiles as part of a cluster. Their own clusters are not wrapped."""
+    return {
+        body
+        for cluster in plan.clusters
+        if cluster.backend == registry.XLA
+        for body in bodies_in(plan, cluster)
+    }
+
+
+def bodies_in(plan: Plan, cluster: Cluster) -> list[str]:
+    """Every function that the cluster's nodes reach."""
+    calls, graph = plan.program.calls, plan.program.graphs[cluster.graph]
+    members = (graph.nodes[node] for node in cluster.nodes if graph.kind(node).function_attributes)
+    bodies = list(dict.fromkeys(name for node in members for name in xla.bodies_of(node)))
+    seen = set(bodies)
+    for name in bodies:
+        for body in (body for call in calls[name] for body in call.bodies if body not in seen):
+            seen.add(body)
+            bodies.append(body)
+    return bodies

@@ -1,0 +1,113 @@
+"""OpenVINO on the CPU, through its reader of TensorFlow graphs."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+import threading
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import tensorflow as tf
+
+from tf_cluster_pass.backends import openvino_ops
+from tf_cluster_pass.backends.interface import Backend, ClusterGraph, Executable, Operation
+from tf_cluster_pass.errors import BadInputError
+
+# Importing this module sends a telemetry event and writes a client id.
+_CONVERTER = "openvino.tools.ovc"
+_import_lock = threading.Lock()
+
+
+class OpenVinoBackend(Backend):
+    def __init__(self) -> None:
+        if importlib.util.find_spec("openvino") is None:
+            raise BadInputError(
+                'The back end "openvino" needs OpenVINO, which is not installed.',
+                hint="pip install 'tf-cluster-pass[openvino]'",
+            )
+
+    def refusal(self, operation: Operation) -> str | None:
+        return openvino_ops.refusal(operation)
+
+    def compile(self, cluster: ClusterGraph) -> Executable:
+        options = {
+            "PERFORMANCE_HINT": "LATENCY",
+            # Pinned threads cannot get out of the way of TensorFlow's.
+            "ENABLE_CPU_PINNING": "NO",
+        }
+        if not cluster.reduced_precision:
+            options["INFERENCE_PRECISION_HINT"] = "f32"  # the default is bfloat16 where it exists
+        return _Requests(_core().compile_model(_convert(cluster), "CPU", options), cluster)
+
+
+class _Requests:
+    """Runs a compiled model. A request serves one call at a time, so each call borrows one."""
+
+    def __init__(self, model: Any, cluster: ClusterGraph) -> None:
+        self._model = model
+        self._tensor = import_openvino().Tensor
+        ports = {name: port for port in model.inputs for name in port.names}
+        self._ports = [ports.get(f"{name}:0") for name in cluster.inputs]  # None if it is unused
+        self._output_count = len(cluster.outputs)
+        self._idle: list[Any] = []
+
+    def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        try:
+            request = self._idle.pop()
+        except IndexError:
+            request = self._model.create_infer_request()
+        for port, value in zip(self._ports, inputs, strict=True):
+            if port is not None:
+                request.get_tensor(port).data[...] = value
+        request.infer(share_outputs=True)
+        outputs = [request.get_output_tensor(k).data.copy() for k in range(self._output_count)]
+        self._idle.append(request)
+        return outputs
+
+
+def _convert(cluster: ClusterGraph) -> Any:
+    ov = import_openvino()
+    iterators = importlib.import_module("openvino.frontend.tensorflow.graph_iterator")
+    with tf.Graph().as_default() as graph:
+        tensors = tf.import_graph_def(cluster.graph_def, name="", return_elements=cluster.outputs)
+        results = [tf.identity(tensor, name="result").name for tensor in tensors]
+    reader = _front_ends().load_by_framework("tf")
+    nodes = iterators.GraphIteratorTFGraph(graph, False)
+    model = reader.convert(reader.load(nodes))
+    # OpenVINO makes a result of every unused tensor, in an order of its own.
+    by_name = {name: port for port in model.outputs for name in port.names}
+    outputs = [by_name[name].get_node().input_value(0) for name in results]
+    return ov.Model([ov.op.Result(output) for output in outputs], model.get_parameters())
+
+
+@cache
+def _core() -> Any:
+    return import_openvino().Core()
+
+
+@cache
+def _front_ends() -> Any:
+    """It must outlive every model that it read: it holds the reader's library."""
+    return import_openvino().frontend.FrontEndManager()
+
+
+def import_openvino() -> Any:
+    """OpenVINO without its model converter, which is the only part that has telemetry."""
+    with _import_lock:
+        if "openvino" not in sys.modules:
+            sys.modules[_CONVERTER] = None  # type: ignore[assignment]  # makes its import fail
+            try:
+                importlib.import_module("openvino").__dict__["__getattr__"] = _converter_on_demand
+            finally:
+                del sys.modules[_CONVERTER]
+        return importlib.import_module("openvino")
+
+
+def _converter_on_demand(name: str) -> Any:
+    """The user's own code still finds `openvino.convert_model`."""
+    if name != "convert_model":
+        raise AttributeError(f"module 'openvino' has no attribute '{name}'")
+    return importlib.import_module(_CONVERTER).convert_model

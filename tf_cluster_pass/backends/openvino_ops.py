@@ -1,0 +1,58 @@
+"""The nodes that OpenVINO computes as TensorFlow does.
+
+OpenVINO reads many more op types than these, and has no list to ask. Each one here is compared
+with TensorFlow's kernel by a test.
+"""
+
+from __future__ import annotations
+
+from tf_cluster_pass.backends.interface import Operation
+
+# These only move elements, so they are exact for integers too.
+MOVING = frozenset({
+    "BatchToSpaceND", "BroadcastTo", "ConcatV2", "Const", "DepthToSpace", "ExpandDims", "Fill",
+    "Gather", "GatherNd", "GatherV2", "Identity", "IdentityN", "MirrorPad", "OnesLike", "Pack",
+    "Pad", "PadV2", "PreventGradient", "Rank", "Reshape", "ReverseV2", "Shape", "ShapeN", "Size",
+    "Slice", "Snapshot", "SpaceToBatchND", "SpaceToDepth", "Split", "SplitV", "Squeeze",
+    "StopGradient", "StridedSlice", "Tile", "Transpose", "Unpack", "ZerosLike",
+})  # fmt: skip
+COMPUTING = frozenset({
+    "Abs", "Add", "AddN", "AddV2", "All", "Any", "Atan", "AvgPool", "AvgPool3D", "BatchMatMul",
+    "BatchMatMulV2", "BatchMatMulV3", "BiasAdd", "Cast", "Ceil", "CheckNumerics", "ClipByValue",
+    "Conv2D", "Conv2DBackpropInput", "Conv3D", "Cos", "Cumsum", "DepthwiseConv2dNative",
+    "DivNoNan", "Einsum", "Elu", "Equal", "Erf", "Erfc", "Exp", "Floor", "FloorDiv", "FloorMod",
+    "FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3", "Greater", "GreaterEqual",
+    "LeakyRelu", "Less", "LessEqual", "Log", "LogSoftmax", "LogicalAnd", "LogicalNot", "LogicalOr",
+    "MatMul", "Max", "MaxPool", "MaxPool3D", "Maximum", "Mean", "Min", "Minimum", "Mul", "Neg",
+    "NotEqual", "Pow", "Prod", "Range", "RealDiv", "Reciprocal", "Relu", "Relu6", "ResizeBilinear",
+    "ResizeNearestNeighbor", "Round", "Rsqrt", "Select", "SelectV2", "Selu", "Sigmoid", "Sign",
+    "Sin", "Softmax", "Softplus", "Softsign", "Sqrt", "Square", "SquaredDifference", "Sub", "Sum",
+    "Tanh",
+})  # fmt: skip
+
+_EXACT_DTYPES = frozenset({"float32", "int32", "bool"})
+_INTEGERS = frozenset({"int32", "int64"})
+_INTEGER_ONLY = frozenset({"FloorDiv", "FloorMod", "Range"})  # on floats they round otherwise
+
+
+def refusal(operation: Operation) -> str | None:
+    node = operation.node
+    if node.op not in MOVING and node.op not in COMPUTING:
+        return "OpenVINO has no kernel for it that is known to match TensorFlow's"
+    if node.op.startswith("FusedBatchNorm") and (
+        "is_training" not in node.attr or node.attr["is_training"].b
+    ):
+        return "OpenVINO has no batch normalisation in training mode"
+    # The first input carries the values; integers among the others are axes, sizes and the like.
+    dtypes = {*operation.output_dtypes, *operation.input_dtypes[:1]}
+    if operation.is_constant and dtypes <= _INTEGERS | {"bool"}:
+        return None  # worked out exactly while compiling
+    if node.op in ("Conv2DBackpropInput", "Fill", "Split"):
+        dtypes = set(operation.output_dtypes)
+    if others := dtypes - _EXACT_DTYPES:
+        return f"OpenVINO would compute {min(others)} in another type"
+    if node.op in COMPUTING and "int32" in dtypes and not operation.is_constant:
+        return "OpenVINO would compute int32 as float32, which loses large values"
+    if node.op in _INTEGER_ONLY:
+        return "OpenVINO rounds it otherwise than TensorFlow"
+    return None

@@ -1,0 +1,200 @@
+"""Takes back the clusters that their engine refuses as a whole, although it took each node."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, reduce
+
+import numpy as np
+import tensorflow as tf
+from absl import logging
+
+from tf_cluster_pass import progress
+from tf_cluster_pass.analysis.expander import expand
+from tf_cluster_pass.analysis.expansion import NONE
+from tf_cluster_pass.analysis.shapes.infer import Inference
+from tf_cluster_pass.analysis.shapes.inputs import plan_inputs
+from tf_cluster_pass.analysis.shapes.oracle import Oracle
+from tf_cluster_pass.analysis.shapes.values import Value
+from tf_cluster_pass.backends import registry
+from tf_cluster_pass.backends.apply import bodies_in
+from tf_cluster_pass.backends.differences import constant, source
+from tf_cluster_pass.backends.interface import ClusterGraph
+from tf_cluster_pass.device_names import parse_device
+from tf_cluster_pass.errors import ClusterPassError
+from tf_cluster_pass.graph import ops
+from tf_cluster_pass.graph.kinds import RESOURCE, STRING, VARIANT
+from tf_cluster_pass.graph.view import Graph, Tensor
+from tf_cluster_pass.plan import Cluster, Plan
+from tf_cluster_pass.rewrite.encapsulate import Part
+from tf_cluster_pass.rewrite.encapsulate.boundary import Boundary, boundaries, visible_tensors
+from tf_cluster_pass.rewrite.encapsulate.wrap import fill_function
+from tf_cluster_pass.rewrite.standalone import Standalone, standalone
+from tf_cluster_pass.rewrite.xla import compiled_nodes
+from tf_cluster_pass.tf_internals import FunctionDef
+
+_MAX_REASON_LENGTH = 300
+_OTHER_BATCH_OFFSET = 2
+
+
+def review_clusters(plan: Plan) -> None:
+    """Each cluster that cannot have its back end gets "none", and the reason."""
+    if all(cluster.backend == registry.NONE for cluster in plan.clusters):
+        return
+    review, compiled = Review(plan), set[str]()
+    with progress.stage("trying the engine"):
+        for cluster in plan.clusters:  # callers come first
+            if cluster.graph in compiled:
+                continue
+            if why := review.objection(cluster, cluster.backend):
+                logging.vlog(2, "Cluster %d stays with TensorFlow: %s", cluster.id, why)
+                cluster.backend, cluster.fallback_reason = registry.NONE, why
+            elif cluster.backend == registry.XLA:
+                compiled.update(bodies_in(plan, cluster))
+
+
+def gist(error: BaseException) -> str:
+    """An engine's message in one line, without source locations and tracebacks."""
+    text = re.sub(r"\{\{(?:function_)?node [^}]*\}\} ?", "", str(getattr(error, "message", error)))
+    text = re.split(r"\n(?:The op is created at|\s*\[\[|\s*tf2xla conversion|\s*File )", text)[0]
+    lines = [line.strip() for line in text.splitlines() if not re.match(r"Exception from|$", line)]
+    return " ".join(lines)[:_MAX_REASON_LENGTH] or type(error).__name__
+
+
+class Review:
+    """Judges the clusters of one plan that is not applied yet."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._planned = _PlannedValues(plan)
+
+    def objection(self, cluster: Cluster, backend: str) -> str | None:
+        if backend == registry.CALL:
+            is_live = self._plan.program.is_live
+            return "TensorFlow drops the functions that a live pass adds" if is_live else None
+        why = self.edge_objection(cluster)
+        return self._by_xla(cluster) if backend == registry.XLA and not why else why
+
+    def edge_objection(self, cluster: Cluster) -> str | None:
+        """What speaks against every engine that compiles."""
+        graph, boundary = self._plan.program.graphs[cluster.graph], self._edges[cluster.id]
+        if not boundary.outputs:
+            return "it gives no values, so an engine has nothing to compute"
+        given = {graph.kind(node).outputs[slot] for node, slot in boundary.outputs}
+        taken = set(graph.expected_dtype[boundary.entering].tolist())
+        if RESOURCE in given or {STRING, VARIANT} & (given | taken):
+            return "a TensorList, a string or a variable's handle would cross the engine's edge"
+        return None
+
+    def standalone(self, cluster: Cluster) -> Standalone:
+        return self._standalone(cluster, cluster.nodes, self._edges[cluster.id])
+
+    @cached_property
+    def _edges(self) -> dict[int, Boundary]:
+        return dict(self._boundaries(hoist_reads=False))
+
+    @cached_property
+    def _compiled_edges(self) -> dict[int, Boundary]:
+        return dict(self._boundaries(hoist_reads=True))
+
+    def _boundaries(self, hoist_reads: bool) -> Iterator[tuple[int, Boundary]]:
+        program, by_graph = self._plan.program, dict[str, list[Cluster]]()
+        for cluster in self._plan.clusters:
+            by_graph.setdefault(cluster.graph, []).append(cluster)
+        for name, clusters in by_graph.items():
+            graph = program.graphs[name]
+            parts = [compiled_nodes(graph, c.nodes) if hoist_reads else c.nodes for c in clusters]
+            found = boundaries(graph, parts, visible_tensors(program, graph))
+            yield from zip((cluster.id for cluster in clusters), found, strict=True)
+
+    def _standalone(self, cluster: Cluster, nodes: Sequence[int], edge: Boundary) -> Standalone:
+        program, function = self._plan.program, FunctionDef()
+        fill_function(function, program.graphs[cluster.graph], Part(cluster.id, "", nodes), edge)
+        return standalone(function, program.functions)
+
+    def _by_xla(self, cluster: Cluster) -> str | None:
+        graph, bodies = self._plan.program.graphs[cluster.graph], bodies_in(self._plan, cluster)
+        if any(self._devices_in(body) - {"", cluster.device} for body in bodies):
+            return "a loop or a branch in it is spread over several devices"
+        boundary = self._compiled_edges[cluster.id]
+        alone = self._standalone(cluster, compiled_nodes(graph, cluster.nodes), boundary).plain()
+        # Branches and loop variables whose shapes agree at one batch size may not at another.
+        for is_other_batch in (False, True) if bodies else (False,):
+            values = self._planned.entering(graph, boundary, is_other_batch)
+            trial = values is not None and _trial_graph(alone, graph, list(boundary.inputs), values)
+            if not trial:
+                is_needed = bodies and not is_other_batch
+                return (
+                    "its shapes are not known, so its loop or branch is untried"
+                    if is_needed
+                    else None
+                )
+            try:
+                registry.get_backend(registry.XLA).compile(trial)
+            except (tf.errors.OpError, ValueError, TypeError) as error:
+                return f"XLA refuses it: {gist(error)}"
+        return None
+
+    def _devices_in(self, name: str) -> set[str]:
+        graph, placement = self._plan.program.graphs[name], self._plan.placement
+        spelled = set(placement.devices_of(graph) if placement else graph.devices)
+        return {str(parse_device(device)) for device in spelled}
+
+
+def _trial_graph(
+    alone: Standalone, graph: Graph, inputs: Sequence[Tensor], values: Sequence[Value]
+) -> ClusterGraph | None:
+    """The cluster at the planned shapes. None if TensorFlow could not run it at those either."""
+    shapes, known = {}, {}
+    for position, (tensor, value) in enumerate(zip(inputs, values, strict=True)):
+        if position not in alone.static_inputs:
+            shapes[position] = (value.parts[0] if value.parts else value).shape
+        elif graph.ops[source(graph, tensor).node] in ops.CONSTANTS:
+            known[position] = constant(graph, tensor)
+        elif value.content is not None:
+            known[position] = value.array
+        else:
+            return None
+    graph_def = alone.specialised(shapes, known)
+    try:
+        with tf.Graph().as_default():
+            tf.import_graph_def(graph_def)
+    except (ValueError, tf.errors.OpError):
+        return None
+    return ClusterGraph(graph_def, [alone.inputs[position] for position in shapes], alone.outputs)
+
+
+class _PlannedValues:
+    """The shapes on a program's edges, saved functions that the memory plan skips included."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._values: dict[bool, list[Value]] = {}
+        self._edge_tensors: dict[str, list[int]] = {}
+
+    def entering(self, graph: Graph, edge: Boundary, is_other_batch: bool) -> list[Value] | None:
+        if not self._values:
+            self._infer()
+        tensors = self._edge_tensors.get(graph.name)
+        found = [tensors[number] for number in edge.entering] if tensors else [NONE]
+        return None if NONE in found else [self._values[is_other_batch][t] for t in found]
+
+    def _infer(self) -> None:
+        self._values = {False: [], True: []}
+        program, oracle = self._plan.program, Oracle()
+        everything = replace(program, steps=[replace(s, is_counted=True) for s in program.steps])
+        for attempt in (everything, program):
+            try:
+                inputs = plan_inputs(attempt, self._plan.settings, oracle)
+            except ClusterPassError:
+                continue  # the user's shapes are for the signatures
+            expansion = expand(attempt, inputs.steps)
+            inference, other = Inference(expansion, oracle), inputs.batch_size
+            other = other and other + _OTHER_BATCH_OFFSET
+            self._values[False] = inference.run(inputs.feeds()).values
+            self._values[True] = inference.run(inputs.feeds(other)).values
+            for name, instances in expansion.edge_tensors.items():
+                self._edge_tensors[name] = reduce(np.maximum, instances).tolist()
+            return

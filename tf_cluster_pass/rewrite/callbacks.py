@@ -1,0 +1,156 @@
+"""Replaces the call of a cluster by a call into Python, in a model that lives only in this process.
+
+    data ------------------------------+
+    large weights -> reads ------------+-> EagerPyFunc
+    small weights -> reads -> ConcatV2 +
+
+Weights are passed on every call, so that the engine can see whether they have changed. That copies
+nothing, but each tensor costs Python some microseconds, so the many small vectors travel as one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import tensorflow as tf
+
+from tf_cluster_pass.graph import ops
+from tf_cluster_pass.graph.read import functions_of
+from tf_cluster_pass.rewrite.encapsulate import marks
+from tf_cluster_pass.rewrite.encapsulate.expand import callers, nodes_of
+from tf_cluster_pass.rewrite.standalone import VARIABLE_DTYPE, Library, Standalone, standalone
+from tf_cluster_pass.tf_internals import FunctionDef, GraphDef, NodeDef, types_pb2
+
+# On the EagerPyFunc of a loaded model: the cluster's function, and the op type of its gradient.
+FUNCTION = "_tcp_function"
+GRADIENT = "TfClusterPassEngine"
+
+_MAX_PACKED_LENGTH = 4096
+_WEIGHT_SOURCES = ops.CONSTANTS | {"ReadVariableOp"}
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """Which of a cluster's arguments the callback gets, in this order."""
+
+    data: Sequence[int]
+    weights: Sequence[int]
+    packed: Mapping[int, int]  # with each one's length
+
+
+@dataclass(frozen=True, eq=False)
+class CallSite:
+    call: NodeDef
+    function: FunctionDef
+    _library: Library
+    _nodes: Any  # the caller's
+    _by_name: Mapping[str, NodeDef]
+    _in_function: bool
+
+    @property
+    def cluster(self) -> int:
+        return int(self.call.attr[marks.CALL_OF].i)
+
+    @property
+    def backend(self) -> str:
+        return str(self.call.attr[marks.CALL_BACKEND].s.decode(errors="replace"))
+
+    @cached_property
+    def graph(self) -> Standalone:
+        return standalone(self.function, self._library)
+
+    @cached_property
+    def arguments(self) -> Arguments:
+        data, weights, packed = [], [], {}
+        for position, argument in enumerate(self.function.signature.input_arg):
+            held = argument.handle_data[0] if argument.handle_data else None
+            sizes = [dimension.size for dimension in held.shape.dim] if held else []
+            is_small = len(sizes) == 1 and 0 < sizes[0] <= _MAX_PACKED_LENGTH
+            if held and is_small and held.dtype == types_pb2.DT_FLOAT:
+                packed[position] = sizes[0]
+            elif self.graph.is_variable(position) or self.source(position).op in _WEIGHT_SOURCES:
+                weights.append(position)
+            else:
+                data.append(position)
+        if len(packed) == 1:  # ConcatV2 takes at least two
+            weights.append(packed.popitem()[0])
+        return Arguments(data, weights, packed)
+
+    def source(self, position: int) -> NodeDef:
+        """The node that makes an argument's value, or an empty one if the caller is given it."""
+        node = self._by_name.get(self.call.input[position].partition(":")[0], NodeDef())
+        while node.op == "Identity" or (node.op == "Enter" and node.attr["is_constant"].b):
+            node = self._by_name.get(node.input[0].partition(":")[0], NodeDef())
+        return node
+
+    def replace_by_callback(self, token: str, is_differentiable: bool) -> None:
+        call, arguments = self.call, self.arguments
+        values = [self._value(position) for position in (*arguments.data, *arguments.weights)]
+        if arguments.packed:
+            values.append(self._concatenate([self._value(k)[0] for k in arguments.packed]))
+        call.op = "EagerPyFunc"
+        call.input[:] = [*(text for text, _ in values), *self._controls]
+        call.attr["Tin"].list.type[:] = [dtype for _, dtype in values]
+        call.attr["token"].s = token.encode()
+        call.attr["is_async"].b = False
+        if is_differentiable:
+            call.attr[FUNCTION].func.name = self.function.signature.name
+            call.attr["_gradient_op_type"].s = GRADIENT.encode()
+        for name in ("f", "config", "config_proto", "executor_type", marks.CALL_OF):
+            call.attr.pop(name, None)
+
+    def add_observer(self, token: str) -> None:
+        """Has a callback see the value of every argument before the call runs."""
+        values = [self._value(position) for position in range(len(self.graph.inputs))]
+        observer = self._add("observer", "PyFunc", [text for text, _ in values] + self._controls)
+        observer.attr["Tin"].list.type[:] = [dtype for _, dtype in values]
+        observer.attr["Tout"].list.SetInParent()
+        observer.attr["token"].s = token.encode()
+        self.call.input.append(f"^{observer.name}")
+
+    @property
+    def _controls(self) -> list[str]:
+        return [text for text in self.call.input if text.startswith("^")]
+
+    def _value(self, position: int) -> tuple[str, int]:
+        attributes, text = self.graph.placeholder(position).attr, self.call.input[position]
+        if not self.graph.is_variable(position):
+            return text, attributes["dtype"].type
+        read = self._add(f"read_{position}", "ReadVariableOp", [text, *self._controls])
+        read.attr["dtype"].type = attributes[VARIABLE_DTYPE].type
+        return self._output(read, "value"), read.attr["dtype"].type
+
+    def _concatenate(self, vectors: list[str]) -> tuple[str, int]:
+        axis = self._add("axis", "Const", [f"^{vectors[0].partition(':')[0]}"])
+        axis.attr["dtype"].type = types_pb2.DT_INT32
+        axis.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(0))
+        packed = self._add("packed", "ConcatV2", [*vectors, self._output(axis, "output")])
+        packed.attr["_XlaCompile"].b = False  # keeps it out of any later cluster
+        packed.attr["N"].i = len(vectors)
+        packed.attr["T"].type = types_pb2.DT_FLOAT
+        packed.attr["Tidx"].type = types_pb2.DT_INT32
+        return self._output(packed, "output"), types_pb2.DT_FLOAT
+
+    def _add(self, role: str, op: str, inputs: list[str]) -> NodeDef:
+        name = f"{self.call.name}/tcp_{role}"
+        return self._nodes.add(name=name, op=op, input=inputs, device=self.call.device)
+
+    def _output(self, node: NodeDef, output: str) -> str:
+        return f"{node.name}:{output}:0" if self._in_function else str(node.name)
+
+
+def call_sites(graph_def: GraphDef) -> Iterator[tuple[str, CallSite]]:
+    """Each call of a cluster whose function has a body, and its caller's name ("" at the top)."""
+    library = functions_of(graph_def)
+    for caller in callers(graph_def):
+        nodes, in_function = nodes_of(caller), isinstance(caller, FunctionDef)
+        calls = [node for node in nodes if marks.is_cluster_call(node)]
+        by_name = {node.name: node for node in nodes} if calls else {}
+        for call in calls:
+            function = library.get(marks.callee(call))
+            if function is not None and function.node_def:
+                site = CallSite(call, function, library, nodes, by_name, in_function)
+                yield caller.signature.name if in_function else "", site

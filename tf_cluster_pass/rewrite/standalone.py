@@ -1,0 +1,166 @@
+"""A cluster's function as a graph of its own, to compile, time or differentiate."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import tensorflow as tf
+
+from tf_cluster_pass.analysis.colocation import CLASS_ATTRIBUTE
+from tf_cluster_pass.analysis.static_inputs import static_slots
+from tf_cluster_pass.arrays import grouped, indices
+from tf_cluster_pass.graph import ops
+from tf_cluster_pass.graph.calls import calls_of, functions_named
+from tf_cluster_pass.graph.kinds import RESOURCE
+from tf_cluster_pass.graph.reach import reached
+from tf_cluster_pass.graph.read import read_function, read_graph
+from tf_cluster_pass.graph.view import CONTROL, Graph
+from tf_cluster_pass.rewrite.encapsulate import marks
+from tf_cluster_pass.rewrite.unfuse import unfuse
+from tf_cluster_pass.tf_internals import FunctionDef, GraphDef, NodeDef
+
+# On the Placeholder of a resource.
+VARIABLE_DTYPE = "_variable_dtype"
+VARIABLE_SHAPE = "_variable_shape"
+
+Library = Mapping[str, FunctionDef]
+
+
+@dataclass(frozen=True, eq=False)
+class Standalone:
+    graph_def: GraphDef  # its first nodes are the Placeholders, one for each argument
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+
+    @cached_property
+    def graph(self) -> Graph:
+        return read_graph(self.graph_def)
+
+    def placeholder(self, position: int) -> NodeDef:
+        return self.graph_def.node[position]
+
+    def is_variable(self, position: int) -> bool:
+        return VARIABLE_DTYPE in self.placeholder(position).attr
+
+    @cached_property
+    def static_inputs(self) -> frozenset[int]:
+        """The inputs whose values a compiler needs."""
+        graph = self.graph
+        needed = [
+            graph.input(node, slot).node
+            for node in indices(graph.where(static_slots))
+            for slot in static_slots(graph.kind(node))
+        ]
+        carries = (graph.source_slot != CONTROL) & ~graph.is_op(ops.SHAPE_READERS)[graph.target]
+        producers = grouped(graph.target[carries], graph.source[carries], len(graph))
+        return frozenset(indices(reached(producers, needed)[: len(self.inputs)]))
+
+    def pure(self) -> Standalone:
+        """For a cluster that only reads its variables: each is an input that holds the value."""
+        pure = GraphDef(versions=self.graph_def.versions)
+        pure.node.extend(node for node in self.graph_def.node if node.op != "NoOp")
+        for node in pure.node:
+            node.input[:] = [text for text in node.input if not text.startswith("^")]
+            if VARIABLE_DTYPE in node.attr:
+                node.attr["dtype"].CopyFrom(node.attr[VARIABLE_DTYPE])
+            elif node.op == "ReadVariableOp":
+                node.op = "Identity"
+                node.attr["T"].CopyFrom(node.attr["dtype"])
+                del node.attr["dtype"]
+        return replace(self, graph_def=pure)
+
+    def plain(self) -> Standalone:
+        """Without the fused ops of a live graph."""
+        plain = self._copy()
+        unfuse(plain.graph_def)
+        return plain
+
+    def specialised(
+        self, shapes: Mapping[int, Sequence[int]], values: Mapping[int, Any]
+    ) -> GraphDef:
+        """With the given inputs' shapes fixed, and Consts for those that are given values."""
+        graph_def = self._copy().graph_def
+        for position, shape in shapes.items():
+            attributes = graph_def.node[position].attr
+            is_handle = attributes["dtype"].type == RESOURCE
+            proto = tf.TensorShape(shape).as_proto()
+            attributes[VARIABLE_SHAPE if is_handle else "shape"].shape.CopyFrom(proto)
+        for position, value in values.items():
+            node = graph_def.node[position]
+            node.op, dtype = "Const", node.attr["dtype"].type
+            node.ClearField("attr")
+            node.attr["dtype"].type = dtype
+            node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value, dtype))
+        return graph_def
+
+    def _copy(self) -> Standalone:
+        copy = GraphDef()
+        copy.CopyFrom(self.graph_def)
+        return replace(self, graph_def=copy)
+
+
+def standalone(function: FunctionDef, library: Library) -> Standalone:
+    """The graph has no devices and no saved shapes. It brings the functions that it calls."""
+    body, graph_def = read_function(function, library), GraphDef()
+    graph_def.versions.producer = tf.version.GRAPH_DEF_VERSION
+    for node in body.arguments:
+        placeholder = graph_def.node.add(name=body.names[node], op="Placeholder")
+        placeholder.attr["dtype"].type = body.kind(node).outputs[0]
+        placeholder.attr["shape"].shape.unknown_rank = True
+        if placeholder.attr["dtype"].type == RESOURCE:
+            placeholder.attr[VARIABLE_DTYPE].type = _variable_dtype(body, node, library)
+    for node in range(body.own_count):
+        graph_def.node.append(body.nodes[node])
+        copy = graph_def.node[-1]
+        inputs = [marks.spell(body, tensor, in_function=False) for tensor in body.data_inputs(node)]
+        copy.input[: len(inputs)] = inputs
+        copy.device = ""
+        for name in (CLASS_ATTRIBUTE, "_output_shapes", marks.CONTROL_INPUTS):
+            copy.attr.pop(name, None)
+    if body.where(lambda kind: kind.function_attributes).any():
+        _bring_functions(graph_def, library)
+    outputs = [body.tensor_name(body.input(result, 0)) for result in body.results]
+    return Standalone(graph_def, [body.names[node] for node in body.arguments], outputs)
+
+
+def _variable_dtype(body: Graph, argument: int, library: Library) -> int:
+    """The type in which a handle is read, here or in a loop or branch that it is passed to."""
+    pending = [(body, argument)]
+    for graph, handle in pending:
+        for user in graph.consumers[handle]:
+            if "dtype" in graph.nodes[user].attr and graph.ops[user] in ops.VARIABLE_READS:
+                return int(graph.nodes[user].attr["dtype"].type)
+        users = set(graph.consumers[handle])
+        pending += [(graph, user) for user in sorted(users) if graph.ops[user] == "Identity"]
+        for call in (call for call in calls_of(graph, library) if call.node in users):
+            passed = [tensor.node for tensor in graph.data_inputs(call.node)[call.first_input :]]
+            for inner in (read_function(library[name], library) for name in call.bodies):
+                pending += [
+                    (inner, inner.arguments[k]) for k, n in enumerate(passed) if n == handle
+                ]
+    return int(tf.float32.as_datatype_enum)  # nothing reads it
+
+
+def _bring_functions(graph_def: GraphDef, library: Library) -> None:
+    """Copies them under new names: this process may hold other functions of the old ones."""
+    names = sorted(library.keys() & set(functions_named(graph_def.node)))
+    for name in names:
+        names += sorted(library.keys() & set(functions_named(library[name].node_def)) - set(names))
+    graph_def.library.function.extend(library[name] for name in names)
+    digest = hashlib.sha256(graph_def.library.SerializeToString(deterministic=True)).hexdigest()
+    _rename_callees(graph_def.node, digest[:16])
+    for function in graph_def.library.function:
+        function.signature.name += f"_x{digest[:16]}"
+        _rename_callees(function.node_def, digest[:16])
+        for node in function.node_def:
+            node.device = ""
+
+
+def _rename_callees(nodes: Iterable[NodeDef], suffix: str) -> None:
+    for value in (value for node in nodes for value in node.attr.values()):
+        for function in [value.func] if value.HasField("func") else value.list.func:
+            function.name += f"_x{suffix}"

@@ -1,0 +1,124 @@
+"""Puts engines that run outside of TensorFlow into a graph that is about to be loaded or run."""
+
+from __future__ import annotations
+
+import logging as standard_logging
+import weakref
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import tensorflow as tf
+from absl import logging
+
+from tf_cluster_pass.backends import registry
+from tf_cluster_pass.device_names import parse_device
+from tf_cluster_pass.errors import ClusterPassError
+from tf_cluster_pass.graph.read import functions_of
+from tf_cluster_pass.rewrite import callbacks
+from tf_cluster_pass.rewrite.encapsulate.expand import drop_uncalled
+from tf_cluster_pass.rewrite.standalone import standalone
+from tf_cluster_pass.runtime.engine_runner import EngineRunner
+from tf_cluster_pass.runtime.live_pause import paused
+from tf_cluster_pass.settings import Settings
+from tf_cluster_pass.tf_internals import GraphDef, script_ops
+
+_HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
+# TensorFlow turns these into its own errors, and any other exception into UnknownError.
+_PYTHON_ERRORS: dict[type, type[Exception]] = {
+    tf.errors.InvalidArgumentError: ValueError,
+    tf.errors.OutOfRangeError: StopIteration,
+    tf.errors.ResourceExhaustedError: MemoryError,
+    tf.errors.UnimplementedError: NotImplementedError,
+}
+
+
+class Engines:
+    """What `swap_in` made. The graph runs only as long as this is alive."""
+
+    def __init__(self) -> None:
+        self.by_token: dict[str, _Callback] = {}
+
+    @property
+    def runners(self) -> list[EngineRunner]:
+        return [callback.runner for callback in self.by_token.values()]
+
+
+def swap_in(
+    graph_def: GraphDef, settings: Settings, *, is_live: bool = False, is_quiet: bool = False
+) -> Engines:
+    """A cluster whose engine is missing here stays a function, which TensorFlow runs."""
+    engines, callers, functions = Engines(), set(), set()
+    for caller, site in callbacks.call_sites(graph_def):
+        device = parse_device(site.call.device)
+        is_here = device.is_local and device.type in (None, "CPU")
+        if is_here and not registry.runs_in_graph(site.backend) and starts(site.backend):
+            title = "" if is_quiet else f"Cluster {site.cluster}"
+            runner = EngineRunner(title, site.backend, site.graph, site.arguments, settings)
+            callback = _Callback(runner, site.arguments)
+            token = script_ops._py_funcs.insert(callback)
+            engines.by_token[token] = callback
+            site.replace_by_callback(token, is_differentiable=not is_live)
+            callers.add(caller)
+            functions.add(site.function.signature.name)
+    if is_live:
+        drop_uncalled(graph_def, functions)
+    elif callers:
+        _hush_loader(engines, callers)
+    return engines
+
+
+@cache  # one warning is enough
+def starts(name: str) -> bool:
+    try:
+        registry.get_backend(name)
+    except ClusterPassError as error:
+        logging.warning("TensorFlow runs the clusters that were meant for %s. %s", name, error)
+        return False
+    return True
+
+
+def _hush_loader(engines: Engines, callers: set[str]) -> None:
+    """The loader warns that a gradient was not saved with the model. Ours is registered here."""
+
+    def is_worth_showing(record: standard_logging.LogRecord) -> bool:
+        is_that_warning = "unsaved custom gradients" in str(record.msg)
+        return not (is_that_warning and any(name in record.getMessage() for name in callers))
+
+    logger = logging.get_absl_logger()
+    logger.addFilter(is_worth_showing)
+    weakref.finalize(engines, logger.removeFilter, is_worth_showing)
+
+
+class _Callback(script_ops.EagerFunc):  # type: ignore[misc]
+    """TensorFlow gives an EagerFunc its own tensors, where any other callback gets copies."""
+
+    def __init__(self, runner: EngineRunner, arguments: callbacks.Arguments) -> None:
+        self.runner = runner
+        self.arguments = arguments
+
+    def __call__(self, device: str | None, token: str, tensors: Sequence[Any]) -> list[Any]:
+        try:
+            with paused():
+                outputs = self.runner([tensor._numpy() for tensor in tensors])
+        except tf.errors.OpError as error:
+            raise _PYTHON_ERRORS.get(type(error), RuntimeError)(error.message) from None
+        return [tf.__internal__.EagerTensor(output, device or _HOST, None) for output in outputs]
+
+
+@tf.RegisterGradient(callbacks.GRADIENT)  # type: ignore[untyped-decorator]
+def _gradient(op: Any, *output_gradients: Any) -> list[Any]:
+    """TensorFlow computes the cluster again, and differentiates that."""
+    arguments = script_ops._py_funcs.get(op.get_attr("token").decode()).arguments
+    # The loaded function, and not the saved one, has the names of its custom gradients.
+    library = functions_of(op.graph.as_graph_def())
+    graph = standalone(library[op.get_attr(callbacks.FUNCTION).name], library).pure()
+    inputs = [tf.identity(tensor) for tensor in op.inputs]
+    values = dict(zip((*arguments.data, *arguments.weights), inputs, strict=False))
+    if arguments.packed:
+        pieces = tf.split(inputs[-1], list(arguments.packed.values()))
+        values.update(zip(arguments.packed, pieces, strict=True))
+    given = {graph.inputs[position]: value for position, value in values.items()}
+    outputs = tf.import_graph_def(graph.graph_def, given, list(graph.outputs))
+    pairs = [pair for pair in zip(outputs, output_gradients, strict=True) if pair[1] is not None]
+    return list(tf.gradients([y for y, _ in pairs], inputs, [gradient for _, gradient in pairs]))

@@ -1,0 +1,96 @@
+"""Keeps what tuning found on disk, by model, shapes, versions and processor."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import platform
+from functools import cache
+from importlib import metadata
+
+import numpy as np
+import tensorflow as tf
+from google.protobuf.message import DecodeError
+
+import tf_cluster_pass
+from tf_cluster_pass.backends import registry
+from tf_cluster_pass.formats import cache as disk_cache
+from tf_cluster_pass.formats.processor import processor_name
+from tf_cluster_pass.plan import Plan
+from tf_cluster_pass.protos.report_pb2 import Report
+
+_TUNING_WARNING = "Tuning ran out of time"
+# These change which kernels TensorFlow uses, or how many threads.
+_ENVIRONMENT = ("OMP_NUM_THREADS", "TF_ENABLE_ONEDNN_OPTS", "TF_XLA_FLAGS", "XLA_FLAGS")
+
+
+def key_of(plan: Plan) -> str:
+    """Variables' values are not in it: they change no timing."""
+    settings, program = plan.settings, plan.program
+    digest = hashlib.sha256(program.meta_graph.graph_def.SerializeToString(deterministic=True))
+    for cluster in plan.clusters:
+        digest.update(repr((cluster.graph, cluster.device, list(cluster.nodes))).encode())
+    threads = tf.config.threading
+    parts = {
+        "model": digest.hexdigest(),
+        "is_live": program.is_live,
+        "steps": [(s.name, list(s.inputs.items()), list(s.outputs)) for s in program.steps],
+        "shapes": [
+            settings.batch_size,
+            sorted(settings.input_shapes.items()),
+            sorted((name, np.shape(value)) for name, value in settings.inputs.items()),
+        ],
+        "options": [settings.reduced_precision, settings.tuning_seconds, settings.max_compiles],
+        "relaxed": sorted(settings.relaxed_ops),
+        "versions": [tf_cluster_pass.__version__, tf.__version__, platform.python_version()],
+        "engines": [(name, _version(name)) for name in registry.engines_for(registry.AUTO)],
+        "processor": [processor_name(), _usable_cores()],
+        "threads": [
+            threads.get_intra_op_parallelism_threads(),
+            threads.get_inter_op_parallelism_threads(),
+        ],
+        "environment": [os.environ.get(name) for name in _ENVIRONMENT],
+    }
+    return json.dumps(parts, default=int)
+
+
+def remember(plan: Plan, key: str) -> None:
+    found = Report(timings=plan.timings)
+    found.warnings.extend(text for text in plan.warnings if text.startswith(_TUNING_WARNING))
+    clusters = found.graphs.add().clusters
+    for cluster in plan.clusters:
+        clusters.add(
+            backend=cluster.backend,
+            timings=cluster.timings,
+            fallback_reason=cluster.fallback_reason,
+        )
+    disk_cache.write(plan.settings.cache_dir, key, found.SerializeToString(deterministic=True))
+
+
+def recall(plan: Plan, key: str) -> bool:
+    """Fills in the plan from an earlier run, if there was one."""
+    try:
+        found = Report.FromString(disk_cache.read(plan.settings.cache_dir, key) or b"")
+    except DecodeError:
+        return False
+    if not found.graphs or len(found.graphs[0].clusters) != len(plan.clusters):
+        return False
+    for cluster, saved in zip(plan.clusters, found.graphs[0].clusters, strict=True):
+        cluster.backend, cluster.fallback_reason = saved.backend, saved.fallback_reason
+        cluster.timings = list(saved.timings)
+    plan.timings[:] = found.timings
+    plan.warnings.extend(found.warnings)
+    return True
+
+
+@cache
+def _version(engine: str) -> str:
+    try:
+        return metadata.version(registry.distribution_of(engine))
+    except metadata.PackageNotFoundError:
+        return ""
+
+
+def _usable_cores() -> int | None:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
