@@ -18,11 +18,9 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
-from tensorflow.python.eager import wrap_function
 
 from tf_cluster_pass.device_names import parse_device
-from tf_cluster_pass.tf_internals import MetaGraphDef
+from tf_cluster_pass.tf_internals import MetaGraphDef, TrackableObjectGraph, wrap_function
 
 _OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _VALUE = "VARIABLE_VALUE"

@@ -17,7 +17,6 @@ from typing import Any
 
 import tensorflow as tf
 from absl import logging
-from tensorflow.python.eager import record as tape
 
 from tf_cluster_pass.errors import DoesNotFitError
 from tf_cluster_pass.formats.model import Model
@@ -28,6 +27,7 @@ from tf_cluster_pass.runtime.restore import checkpoint_in
 from tf_cluster_pass.runtime.watchdog import Watchdog
 from tf_cluster_pass.runtime.workers import connected_workers
 from tf_cluster_pass.settings import Settings
+from tf_cluster_pass.tf_internals import tape
 from tf_cluster_pass.units import format_size
 
 _ATTRIBUTE = "_tcp_supervisor"
@@ -83,7 +83,7 @@ class Supervisor:
         """A graph of the user's now runs the model as it is placed, and needs its engines."""
         self._is_traced = True
         if not tf.executing_eagerly():
-            vars(tf.compat.v1.get_default_graph()).setdefault(_ATTRIBUTE, set()).add(self)
+            tf.compat.v1.add_to_collection(Supervisor, self)  # only string keys are ever saved
 
     def _load(self, layout: Layout, first_retry: int = 0) -> Objects:
         while True:

@@ -109,12 +109,14 @@ def _record_rounds(
             try:
                 for inputs in _untried(family, tried[position], position in accepted):
                     outcome = _run(runner, entry, inputs)
-                    if not isinstance(outcome, str):
-                        trial.calls.append((entry, inputs))
-                        trial.expected.append(outcome)
-                        accepted.add(position)
-                        break
-                    reasons.setdefault(position, outcome)
+                    if isinstance(outcome, str):
+                        reasons.setdefault(position, outcome)
+                        continue
+                    trial.calls.append((entry, inputs))
+                    trial.expected.append(outcome)
+                    accepted.add(position)
+                    if all(value.size for value in outcome.values()):
+                        break  # otherwise a larger size may give more to compare
             except UnsupportedGraphError as error:
                 reasons.setdefault(position, error.problem)
     failed = [position for position in range(len(entries)) if position not in accepted]

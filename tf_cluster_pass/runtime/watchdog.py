@@ -23,7 +23,8 @@ from tf_cluster_pass.runtime import sockets
 from tf_cluster_pass.tf_internals import eager_context
 
 _Result = TypeVar("_Result")
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 0.25  # between tries at a worker that is starting
+_CHECK_SECONDS = 1.0  # between greetings during work
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class Watchdog:
                 self.check(doing)
                 return work()
             result = _on_own_thread(work)
-            while not futures.wait([result], timeout=_POLL_SECONDS).done:
+            while not futures.wait([result], timeout=_CHECK_SECONDS).done:
                 self.check(doing)
             return result.result()
         except tf.errors.OpError as error:

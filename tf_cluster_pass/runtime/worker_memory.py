@@ -95,7 +95,10 @@ def _survey(cpu: str) -> _Survey:
 
 def _read(cpu: str, path: str, pattern: str = "") -> str:
     """A file's text on a worker, or the groups of `pattern` in it. Empty if it is not there."""
-    text: bytes = _reader(cpu, pattern)(path).numpy()
+    try:
+        text: bytes = _reader(cpu, pattern)(path).numpy()
+    except (tf.errors.NotFoundError, tf.errors.PermissionDeniedError):
+        return ""
     return text.decode(errors="replace")
 
 
@@ -104,8 +107,8 @@ def _reader(cpu: str, pattern: str) -> Any:
     def read(path: tf.Tensor) -> tf.Tensor:
         with tf.device(cpu):
             # ReadFile trusts a file's size, which is 0 in /proc.
-            lines = tf.data.TextLineDataset(path).ignore_errors().map(lambda line: line + "\n")
-            text = lines.reduce("", tf.add)
+            lines = tf.data.TextLineDataset(tf.io.matching_files(path))
+            text = lines.reduce("", lambda text, line: text + line + "\n")
             return tf.strings.regex_replace("\0" + text, pattern, r"\1\2") if pattern else text
 
     return tf.function(read, input_signature=[tf.TensorSpec([], tf.string)], autograph=False)
