@@ -12,7 +12,7 @@ from tf_cluster_pass.settings import Pin, Share
 from tf_cluster_pass.units import parse_size
 
 CASES = {
-    "total": (tables(384, 256, 256, 128), cpus(512, 256)),
+    "total": (tables(384, 250, 250, 140), cpus(512, 256)),
     "piece": (tables(600, 10), cpus(512, 512)),
     "packing": (tables(6, 6, 6), cpus(10, 10)),
 }

@@ -11,6 +11,7 @@ from tf_cluster_pass.graph.build import read_program
 from tf_cluster_pass.graph.program import Program
 from tf_cluster_pass.placement.planner import place
 from tf_cluster_pass.placement.result import Placement
+from tf_cluster_pass.placement.search.problem import Fits
 from tf_cluster_pass.rewrite.devices import apply_devices, restore_devices
 from tf_cluster_pass.settings import DeviceSetting, Settings
 from tf_cluster_pass.tf_internals import MetaGraphDef, SavedModel, eager_context
@@ -69,6 +70,18 @@ def placed(model, devices=TWO_CPUS, *, seek_largest_batch=False, is_live=False, 
     if placement.failure is None:
         apply_devices(program, placement)
     return Placed(program, placement)
+
+
+def random_solver(seed):
+    """Stands in for the search, and scatters the groups over every device that is open to them."""
+
+    def solve(problem, objective, time_limit):
+        tasks, count = problem.tasks, len(problem.devices)
+        liking = 1 + np.random.default_rng(seed).random((tasks.group.max() + 1, count))
+        assignment = np.argmax(liking[tasks.group] * tasks.allowed, axis=1)
+        return Fits(assignment, problem.peaks(assignment), np.zeros(count))
+
+    return solve
 
 
 def read_saved(folder):

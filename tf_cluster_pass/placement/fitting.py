@@ -44,7 +44,8 @@ class Attempt:
 
     @property
     def fits(self) -> bool:
-        return isinstance(self.result, Fits)
+        """A plan that was checked counts, even if the time ran out before it was improved."""
+        return isinstance(self.result, Fits) or self.result.nearest.excess <= 0
 
     @property
     def assignment(self) -> IntArray:

@@ -1,0 +1,87 @@
+"""Whatever the search chooses within the groups must run, strictly placed, with the same result."""
+
+import os
+import random
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.support.placing import cpus, example, placed, random_solver, run_traced
+from tf_cluster_pass.placement import fitting
+
+tf1 = tf.compat.v1
+CASES = int(os.environ.get("TF_CLUSTER_PASS_LONG", "10"))
+
+
+class RandomProgram:
+    """Variables, lists and `_class` groups, passed through nested calls, branches and loops."""
+
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        with tf.Graph().as_default() as graph:
+            self.variables = [tf.Variable(example(3, 3) / (2 + index)) for index in range(4)]
+            x = tf1.placeholder(tf.float32, [3, 3], name="x")
+            tf.identity(tf.function(lambda value: self.block(value, 3), autograph=False)(x), "y")
+            tf1.global_variables_initializer()
+        self.graph_def = graph.as_graph_def()
+
+    def block(self, value, depth):
+        nested = [self.call, self.branch, self.case, self.loop] if depth else []
+        for _ in range(2):
+            step = self.random.choice([self.read, self.write, self.beside, *nested, *nested])
+            value = tf.tanh(step(value, depth - 1))
+        return value
+
+    def read(self, value, _):
+        return value @ self.random.choice(self.variables)
+
+    def write(self, value, _):
+        return value + self.random.choice(self.variables).assign_add(value / 8)
+
+    def beside(self, value, _):
+        doubled = 2 * value
+        with tf1.colocate_with(doubled):
+            return doubled - value
+
+    def call(self, value, depth):
+        def body(value, history):
+            history = tf.raw_ops.TensorListPushBack(input_handle=history, tensor=value)
+            return self.block(value, depth), history
+
+        history = tf.raw_ops.EmptyTensorList(
+            element_shape=[3, 3], max_num_elements=-1, element_dtype=tf.float32
+        )
+        function = tf.function(body, autograph=False)
+        for _ in range(self.random.randint(1, 2)):
+            value, history = function(value, history)
+        last = tf.raw_ops.TensorListPopBack(
+            input_handle=history, element_shape=[3, 3], element_dtype=tf.float32
+        )
+        return value + last.tensor
+
+    def branch(self, value, depth):
+        return tf.cond(value[0, 0] > 0, lambda: self.block(value, depth), lambda: -value)
+
+    def case(self, value, depth):
+        branches = [lambda: value, lambda: self.block(value, depth), lambda: self.read(value, 0)]
+        return tf.switch_case(tf.argmax(value[0], output_type=tf.int32), branches)
+
+    def loop(self, value, depth):
+        def body(turn, value, history):
+            return turn + 1, self.block(value, depth), history.write(turn, value)
+
+        start = (0, value, tf.TensorArray(tf.float32, size=2, element_shape=[3, 3]))
+        _, value, history = tf.while_loop(lambda turn, *_: turn < 2, body, start)
+        return value + history.read(1)
+
+
+@pytest.mark.parametrize("seed", range(CASES))
+def test_scattered_program_gives_the_same_result(seed, monkeypatch):
+    monkeypatch.setattr(fitting, "solve", random_solver(seed))
+    graph_def = RandomProgram(seed).graph_def
+    scattered = placed(graph_def, cpus(64, 64, 64), fetches=("y",)).graph_def
+    feeds = {"x": example(3, 3) * (-1) ** seed}
+    value, ran = run_traced(scattered, "y", feeds, before=["init", "y"])
+    np.testing.assert_array_equal(value, run_traced(graph_def, "y", feeds, ["init", "y"])[0])
+    assert len(set(ran.values())) > 1
