@@ -88,7 +88,8 @@ def test_tied_weight_is_counted_once_and_sits_with_all_of_its_users():
     result = placed(shared_weight_graph([WIDTH, WIDTH], tf.matmul), cpus(3.5, 3.5))
     assert sum(weights_by_device(result)) == 5
     assert {result.written[f"use{i}"] for i in range(4)} == {result.written["shared"]}
-    assert round(result.placement.weight_bytes(result.program.main).sum() / MIB) == 5
+    by_node = result.placement.weight_bytes(result.program.main)
+    assert (by_node[result.program.main.index["use0"]], by_node.sum()) == (MIB, 5 * MIB)
 
 
 def test_shared_scalar_does_not_glue_the_model_together():
@@ -121,6 +122,14 @@ def test_gpus_fill_first_and_the_rest_spills_to_the_cpu():
     devices = [device("CPU:0"), device("GPU:0", 2.5), device("GPU:1", 1.5)]
     assert weights_by_device(placed(chain(6), devices)) == [3, 2, 1]
     assert weights_by_device(placed(chain(2), devices)) == [0, 2, 0]
+
+
+def test_arithmetic_on_small_weights_spills_with_its_reader():
+    with tf.Graph().as_default() as graph:
+        scale = tf.math.rsqrt(variable("variance", [WIDTH]) + 1, name="scale")
+        tf.multiply(tf1.placeholder(tf.float32, [1024, WIDTH]), scale, name="y")
+    result = placed(graph.as_graph_def(), [device("GPU:0", 1), device("CPU:0")], fetches=("y",))
+    assert result.written["variance"] == result.written["scale"] == result.written["y"] == "CPU:0"
 
 
 def test_faster_device_takes_more_of_the_work():

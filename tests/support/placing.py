@@ -133,11 +133,11 @@ def devices_in(partitions):
     return {node.name: str(parse_device(node.device)) for node in nodes}
 
 
-def run_traced(graph_def, fetch, feeds, before=()):
+def run_traced(graph_def, fetch, feeds, before=(), grappler=False):
     """The value of `fetch` under strict placement, and where each node ran."""
     metadata, options = tf1.RunMetadata(), tf1.RunOptions(output_partition_graphs=True)
     feeds = {graphs.tensor(name): value for name, value in feeds.items()}
-    with graphs.session_for(graph_def, grappler=False) as session:
+    with graphs.session_for(graph_def, grappler) as session:
         for name in before:
             session.run(name, feeds)
         value = session.run(graphs.tensor(fetch), feeds, options, metadata)

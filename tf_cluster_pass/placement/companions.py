@@ -17,14 +17,18 @@ from tf_cluster_pass.placement.memory.trace import NONE, Trace
 
 SMALL_VARIABLE_BYTES = 256  # the allocator's smallest block
 SMALL_CONSTANT_BYTES = 64 * 1024
+_ARITHMETIC_DEPTH = 8
 
 
 def join_companions(
-    trace: Trace, op_group: IntArray, allowed: BoolArray, *, with_every_user: bool
+    trace: Trace, op_group: IntArray, allowed: BoolArray, *, eagerly: bool
 ) -> tuple[IntArray, BoolArray]:
-    """Merges groups. Returns each op's new group, and the devices open to each new group."""
+    """Merges groups. Returns each op's new group, and the devices open to each new group.
+
+    Unless `eagerly`, a weight joins only its first user.
+    """
     small = np.where(trace.weight_is_variable, SMALL_VARIABLE_BYTES, SMALL_CONSTANT_BYTES)
-    is_tied = (trace.weight_bytes > small)[trace.use_weight] & with_every_user
+    is_tied = (trace.weight_bytes > small)[trace.use_weight] & eagerly
     by_op = np.argsort(trace.use_op, kind="stable")
     is_tied[by_op[np.unique(trace.use_weight[by_op], return_index=True)[1]]] = True
     view_op, view_weight = _views(trace)
@@ -32,8 +36,9 @@ def join_companions(
     weight = np.concatenate([view_weight, trace.use_weight[is_tied]])
     heaviest_first = np.argsort(-trace.weight_bytes[weight], kind="stable")
     idle, neighbour = _idle_ops(trace, op_group)
-    left = np.concatenate([op[heaviest_first], idle])
-    right = np.concatenate([trace.weight_op[weight[heaviest_first]], neighbour])
+    folded, reader = _weight_arithmetic(trace) if eagerly else (ints([]), ints([]))
+    left = np.concatenate([op[heaviest_first], folded, idle])
+    right = np.concatenate([trace.weight_op[weight[heaviest_first]], reader, neighbour])
     label = _merged(allowed, op_group[left], op_group[right])
     return label[op_group], _common(allowed, label)
 
@@ -44,6 +49,21 @@ def _views(trace: Trace) -> tuple[IntArray, IntArray]:
     op, weight = trace.tensor_op[is_view], trace.tensor_weight[is_view]
     is_single = np.bincount(op, minlength=len(trace))[op] == 1
     return op[is_single], weight[is_single]
+
+
+def _weight_arithmetic(trace: Trace) -> tuple[IntArray, IntArray]:
+    """Small ops on weights alone, such as a batch norm's scale, each with its first reader."""
+    producer = trace.tensor_op[trace.read_tensor]
+    is_small = trace.op_floor_bytes <= SMALL_CONSTANT_BYTES
+    is_small &= np.bincount(trace.read_op, minlength=len(trace)) > 0
+    is_fixed = np.zeros(len(trace), dtype=np.bool_)
+    is_fixed[trace.weight_op[trace.weight_bytes <= SMALL_CONSTANT_BYTES]] = True
+    for _ in range(_ARITHMETIC_DEPTH):
+        varying = np.bincount(trace.read_op[~is_fixed[producer]], minlength=len(trace))
+        is_fixed |= is_small & (varying == 0)
+    op, first_read = np.unique(producer, return_index=True)
+    is_tied = is_fixed[op] & ~is_fixed[producer].all()  # a model of nothing else is still split
+    return op[is_tied], trace.read_op[first_read[is_tied]]
 
 
 def _idle_ops(trace: Trace, op_group: IntArray) -> tuple[IntArray, IntArray]:

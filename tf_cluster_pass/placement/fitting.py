@@ -115,10 +115,10 @@ class Fitter:
         if len(self.devices) == 1:
             return self._attempt(trace, self._op_group, self._allowed, seconds)
         deadline = time.monotonic() + seconds
-        loose = join_companions(trace, self._op_group, self._allowed, with_every_user=False)
+        loose = join_companions(trace, self._op_group, self._allowed, eagerly=False)
         if self.required(trace)[0] > self.available_bytes:
             return self._attempt(trace, *loose, min(seconds, _NEAR_MISS_SECONDS))
-        tight = join_companions(trace, self._op_group, self._allowed, with_every_user=True)
+        tight = join_companions(trace, self._op_group, self._allowed, eagerly=True)
         if not np.array_equal(tight[0], loose[0]):
             attempt = self._attempt(trace, *tight, seconds / 2)
             if attempt.fits:

@@ -17,7 +17,7 @@ UNDECIDED = -1
 def follow_neighbours(
     device: IntArray, groups: Groups, allowed: BoolArray, weight_bytes: IntArray
 ) -> IntArray:
-    """Fills in the UNDECIDED entries of `device`, which is by group. `weight_bytes` is by site."""
+    """Fills in the UNDECIDED entries of `device`. All three arrays are by group."""
     first_allowed = ints(np.argmax(allowed, axis=1))
     device = np.where((device == UNDECIDED) & (allowed.sum(axis=1) == 1), first_allowed, device)
     if (device != UNDECIDED).all():
@@ -30,8 +30,7 @@ def follow_neighbours(
     neighbours = grouped(near, far, groups.count)
 
     seeds = np.unique(near[device[near] != UNDECIDED])
-    weight = np.bincount(groups.of_site, weight_bytes)
-    queue = seeds[np.argsort(-weight[seeds], kind="stable")].tolist()
+    queue = seeds[np.argsort(-weight_bytes[seeds], kind="stable")].tolist()
     chosen = device.tolist()
     for group in queue:
         for neighbour in neighbours[group]:

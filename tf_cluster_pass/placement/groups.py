@@ -17,8 +17,7 @@ import numpy as np
 
 from tf_cluster_pass.analysis.colocation import colocation_groups, pointer_edges
 from tf_cluster_pass.arrays import BoolArray, IntArray, components, indices, ints, mask_of
-from tf_cluster_pass.graph import ops
-from tf_cluster_pass.graph.calls import Call, calls_of
+from tf_cluster_pass.graph.calls import Call
 from tf_cluster_pass.graph.kinds import REFERENCE_OFFSET, RESOURCE, VARIANT
 from tf_cluster_pass.graph.program import Program
 from tf_cluster_pass.graph.view import CONTROL, Graph
@@ -63,7 +62,9 @@ def find_groups(sites: Sites) -> Groups:
                 spanning.append(call)
             else:
                 ties.append(_pairs([(start + call.node, sites.start[b]) for b in call.bodies]))
-        passing = [*(call.node for call in spanning), *_unread_spanning_calls(program, graph)]
+        # Calls whose bodies the program leaves out, such as a saver's, follow their variables.
+        unread = set(program.spanning_calls(graph)) - {c.node for c in program.calls[graph.name]}
+        passing = [*(call.node for call in spanning), *sorted(unread)]
         is_spanning[sites.span(graph)] = mask_of(len(graph), passing)
         first = 0 * every if graph.name in enclosed else colocation_groups(graph, passing)
         ties.append((start + every, start + first))
@@ -94,17 +95,6 @@ def _enclosed_bodies(program: Program) -> set[str]:
             if not _spans(call, name in enclosed, program):
                 enclosed.update(call.bodies)
     return enclosed
-
-
-def _unread_spanning_calls(program: Program, graph: Graph) -> list[int]:
-    """Calls whose bodies the program leaves out, such as a saver's. They follow their variables."""
-    if graph is not program.main:
-        return []
-    if program.is_live:
-        return indices(graph.is_op(ops.CALLS))
-    read = {call.node for call in program.calls[graph.name]}
-    calls = calls_of(graph, program.functions)
-    return [call.node for call in calls if call.spans_devices and call.node not in read]
 
 
 def _edge_flows(sites: Sites, graph: Graph, spanning: Sequence[Call]) -> Flows:

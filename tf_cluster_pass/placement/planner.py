@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from tf_cluster_pass import progress
-from tf_cluster_pass.arrays import mask_of
+from tf_cluster_pass.arrays import IntArray, ints, mask_of
 from tf_cluster_pass.graph.program import Program
 from tf_cluster_pass.placement.batch import largest_batch_size
 from tf_cluster_pass.placement.choices import find_choices
@@ -21,6 +21,7 @@ from tf_cluster_pass.placement.fitting import Attempt, Fitter
 from tf_cluster_pass.placement.followers import UNDECIDED, follow_neighbours
 from tf_cluster_pass.placement.groups import find_groups
 from tf_cluster_pass.placement.memory.details import describe
+from tf_cluster_pass.placement.memory.trace import Trace
 from tf_cluster_pass.placement.memory.tracer import Tracer
 from tf_cluster_pass.placement.refusal import Refusal
 from tf_cluster_pass.placement.requests import Requests
@@ -70,11 +71,11 @@ def place(
     if not attempt.fits:
         failure = Refusal(sites, fitter, attempt, settings).error(batch_size, largest)
 
-    weight_bytes = np.zeros(len(sites), dtype=np.int64)
-    np.add.at(weight_bytes, op_site[trace.weight_op], trace.weight_bytes)
+    weight_bytes = _weights_at_their_users(trace, op_site, len(sites))
+    owned = np.bincount(op_group[trace.weight_op], trace.weight_bytes, groups.count)
     device = np.full(groups.count, UNDECIDED, dtype=np.int64)
     device[op_group] = attempt.assignment
-    device = follow_neighbours(device, groups, choices.allowed, weight_bytes)
+    device = follow_neighbours(device, groups, choices.allowed, ints(owned))
     requests = Requests(sites, groups, choices, device)
     reasons = choices.reasons[groups.of_site].tolist()
     graphs = {}
@@ -88,6 +89,16 @@ def place(
             weight_bytes[span],
         )
     return Placement(graphs, requests.of_variables(), report, failure)
+
+
+def _weights_at_their_users(trace: Trace, op_site: IntArray, site_count: int) -> IntArray:
+    """By site. A variable's own node is in no cluster, so its first user stands for it."""
+    holder = trace.weight_op.copy()
+    used, first_use = np.unique(trace.use_weight, return_index=True)
+    holder[used] = trace.use_op[first_use]
+    weight_bytes = np.zeros(site_count, dtype=np.int64)
+    np.add.at(weight_bytes, op_site[holder], trace.weight_bytes)
+    return weight_bytes
 
 
 def _device_reports(fitter: Fitter, attempt: Attempt) -> Iterator[DeviceReport]:

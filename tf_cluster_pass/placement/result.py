@@ -17,7 +17,7 @@ class GraphPlacement:
     requests: list[str]  # by node, what to write into it; empty leaves the node as it is
     reasons: list[str]  # by node, in plain words; empty where the search was free to choose
     edge_bytes: IntArray
-    weight_bytes: IntArray  # by node; each weight of the model counts at one node only
+    weight_bytes: IntArray  # by node; each weight counts once, at its first user
 
 
 @dataclass(frozen=True, eq=False)
