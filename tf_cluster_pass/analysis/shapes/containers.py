@@ -67,13 +67,17 @@ def _new_list(site: Site, element_shape: Value, length: int | None = 0) -> Value
 def _element(holder: Value, dtype: int, element_shape: Value | None = None) -> Value:
     stated = _shape_in(element_shape) if element_shape else None
     if holder.parts and (holder.filled or stated is None):
-        return holder.parts[0]._replace(dtype=dtype)
+        return (
+            holder.parts[0]
+            if holder.parts[0].dtype == dtype
+            else Value(dtype, holder.parts[0].shape)
+        )
     return declared(dtype, stated).doubted()
 
 
 def _with(holder: Value, element: Value, count: int = 1, grows: bool = False) -> Value:
     """The list after `count` elements were written to it."""
-    element = element.doubted()._replace(content=None)
+    element = element.doubted()
     if holder.filled:
         element = widest(holder.parts[0], element)
     filled = holder.filled + count
@@ -158,16 +162,19 @@ def _optional_value(site: Site) -> Sequence[Value] | None:
     return parts if len(parts) == site.output_count else None
 
 
-_Tensors = Callable[..., Value]
 # Each takes the site and its inputs, and gives the only output.
-_SINGLE: dict[str, _Tensors] = {
+_SINGLE: dict[str, Callable[..., Value]] = {
     "EmptyTensorList": lambda s, shape, most: _new_list(s, shape),
     "TensorListReserve": lambda s, shape, count: _new_list(s, shape, count.integer),
-    "TensorListFromTensor": lambda s, x, shape: _with_rows(_new_list(s, shape), x),
+    "TensorListFromTensor": lambda s, x, shape: _with_rows(
+        _new_list(s, shape, sum(x.shape[:1])), x
+    ),
     "TensorListScatter": lambda s, x, at, shape: _with_rows(_new_list(s, shape), x),
     "TensorListScatterV2": lambda s, x, at, shape, n: _with_rows(_new_list(s, shape, n.integer), x),
     "TensorListScatterIntoExistingList": lambda s, held, x, at: _with_rows(held, x),
-    "TensorListSplit": lambda s, x, shape, sizes: _with_rows(_new_list(s, shape), x, sizes.count),
+    "TensorListSplit": lambda s, x, shape, sizes: _with_rows(
+        _new_list(s, shape), x, sizes.elements
+    ),
     "TensorListSetItem": lambda s, held, at, x: _with(
         held, x, grows=s.attribute("resize_if_index_out_of_bounds").b
     ),
@@ -175,7 +182,7 @@ _SINGLE: dict[str, _Tensors] = {
     "TensorListResize": lambda s, held, count: held._replace(length=max(count.integer or 0, 0)),
     "TensorListGetItem": lambda s, held, at, shape: _element(held, s.dtype(), shape),
     "TensorListStack": lambda s, held, shape: _stacked(s, held, None, shape),
-    "TensorListGather": lambda s, held, at, shape: _stacked(s, held, at.count, shape),
+    "TensorListGather": lambda s, held, at, shape: _stacked(s, held, at.elements, shape),
     "TensorListLength": lambda s, held: _integers(s, (length_of(held),)),
     "TensorListElementShape": lambda s, held: _integers(
         s, shape := _element(held, 0).shape, (len(shape),)
@@ -183,9 +190,11 @@ _SINGLE: dict[str, _Tensors] = {
     "OptionalFromValue": lambda s, *parts: Value(VARIANT, (), (), parts=parts, filled=1),
     "TensorArrayWriteV3": lambda s, handle, at, x, flow: _with(_array(s), x),
     "TensorArrayScatterV3": lambda s, handle, at, x, flow: _with_rows(_array(s), x),
-    "TensorArraySplitV3": lambda s, handle, x, sizes, flow: _with_rows(_array(s), x, sizes.count),
+    "TensorArraySplitV3": lambda s, handle, x, sizes, flow: _with_rows(
+        _array(s), x, sizes.elements
+    ),
     "TensorArrayReadV3": lambda s, handle, at, flow: _element(_array(s), s.dtype()),
-    "TensorArrayGatherV3": lambda s, handle, at, flow: _stacked(s, _array(s), at.count),
+    "TensorArrayGatherV3": lambda s, handle, at, flow: _stacked(s, _array(s), at.elements),
     "TensorArraySizeV3": lambda s, handle, flow: _integers(s, (length_of(_array(s)),)),
 }
 

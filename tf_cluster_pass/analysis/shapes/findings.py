@@ -59,7 +59,7 @@ class Findings:
             )
         if variables := self._shapeless_variables():
             warnings.append(
-                f"The graph does not state the whole shape of the variable {self._listed(variables)}."
+                f"The graph leaves the shape of the variable {self._listed(variables)} open."
                 " It was planned at its initial shape, or with unknown dimensions as 1."
             )
         return warnings

@@ -36,13 +36,15 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
 _KEEP_ELEMENTS = frozenset({"Cast", "EnsureShape", "ExpandDims", "Reshape", "Snapshot", "Squeeze"})
 
 # Each takes the site and its input arrays. The result is cut and reshaped into the outputs.
-_OTHERS: dict[str, Callable[..., Any]] = {
+_OTHERS: dict[str, Any] = {
     "AddN": lambda site, *terms: sum(terms),
     "BroadcastArgs": lambda site, a, b: np.broadcast_shapes(tuple(a), tuple(b)),
     "BroadcastTo": lambda site, x, shape: np.broadcast_to(x, shape),
     "Concat": lambda site, axis, *parts: np.concatenate(parts, int(axis)),
     "ConcatOffset": lambda site, axis, *shapes: _offsets(int(axis), np.stack(shapes)),
     "ConcatV2": lambda site, *parts: np.concatenate(parts[:-1], int(parts[-1])),
+    "Cumsum": lambda site, x, axis: _running(site, x, np.cumsum, 0),
+    "Cumprod": lambda site, x, axis: _running(site, x, np.cumprod, 1),
     "DynamicStitch": lambda site, *arrays: _stitched(arrays),
     "Fill": lambda site, shape, value: np.full(shape, value),
     "Gather": lambda site, x, picks: np.take(x, picks, 0),
@@ -56,6 +58,7 @@ _OTHERS: dict[str, Callable[..., Any]] = {
         tuple(slice(b, None if s < 0 else b + s) for b, s in zip(begin, size, strict=True))
     ],
     "Split": lambda site, axis, x: np.split(x, site.output_count, int(axis)),
+    "SplitV": lambda site, x, sizes, axis: x if axis == 0 or x.ndim == 1 else None,
     "StridedSlice": lambda site, x, *bounds: x[strided_index(site)],
     "Tile": lambda site, x, times: np.tile(x, times),
     "Transpose": lambda site, x, axes: np.transpose(x, axes),
@@ -68,7 +71,7 @@ def with_content(site: Site, outputs: list[Value]) -> list[Value]:
     op = site.kind.op
     if op in ops.SHAPE_READERS:
         return [_read_shape(op, site.dtype(), value) for value in site.inputs]
-    is_small = all(v.dtype in CONTENT_TYPES and v.count <= MAX_CONTENT for v in outputs)
+    is_small = all(v.dtype in CONTENT_TYPES and v.elements <= MAX_CONTENT for v in outputs)
     if not (is_small and outputs and all(value.content is not None for value in site.inputs)):
         return outputs
     try:
@@ -76,7 +79,7 @@ def with_content(site: Site, outputs: list[Value]) -> list[Value]:
             result = _evaluate(site, [value.array for value in site.inputs])
             if result is None:
                 return outputs
-            ends = np.cumsum([output.count for output in outputs[:-1]], dtype=np.int64)
+            ends = np.cumsum([output.elements for output in outputs[:-1]], dtype=np.int64)
             is_certain = all(value.is_certain for value in site.inputs)
             return [
                 of_array(out.dtype, part.reshape(out.shape), is_certain)._replace(known=out.known)
@@ -102,7 +105,7 @@ def _read_shape(op: str, dtype: int, value: Value) -> Value:
     if op == "Rank":
         return Value(dtype, (), (), (rank,), value.known is not None)
     limit = np.iinfo(np.int32 if dtype == types_pb2.DT_INT32 else np.int64).max
-    sizes = (value.count,) if op == "Size" else value.shape
+    sizes = (value.elements,) if op == "Size" else value.shape
     shape = () if op == "Size" else (rank,)
     known = (None,) if shape and value.known is None else shape
     content = sizes if max(sizes, default=0) <= limit and rank <= MAX_RANK else None
@@ -138,6 +141,24 @@ def broadcast_gradient_axes(site: Site) -> list[Value] | None:
     rank = 0 if left == right else max(len(left), len(right))
     padded = [((1,) * rank + shape)[len(shape) :] for shape in (left, right)]
     return [of_array(site.dtype(), np.flatnonzero(np.equal(shape, 1)), False) for shape in padded]
+
+
+def list_difference(site: Site) -> list[Value] | None:
+    """Gradients and tf.tensordot find the remaining axes with a ListDiff."""
+    whole, removed = (value.content for value in site.inputs)
+    if whole is None or removed is None:
+        return None
+    kept = [position for position, element in enumerate(whole) if element not in removed]
+    return [
+        of_array(site.dtype(0), np.take(whole, kept), False),
+        of_array(site.dtype(1), kept, False),
+    ]
+
+
+def _running(site: Site, vector: Any, accumulate: Callable[..., Any], neutral: int) -> Any:
+    step = -1 if site.attribute("reverse").b else 1
+    totals = accumulate([neutral, *vector[::step]])
+    return (totals[:-1] if site.attribute("exclusive").b else totals[1:])[::step]
 
 
 def _offsets(axis: int, shapes: Any) -> Any:

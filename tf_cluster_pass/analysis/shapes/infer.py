@@ -124,8 +124,8 @@ class _Pass:
         expansion, values = self._expansion, self._shapes.values
         role, outputs = expansion.op_role[op], expansion.outputs(op)
         if role == Role.FED:
-            tensor = Tensor(expansion.op_node[op], expansion.fed_slot[op])
-            values[outputs[0]] = self._feeds[expansion.graph_of(op).name, tensor]
+            fed = Tensor(expansion.op_node[op], expansion.fed_slot[op])
+            values[outputs[0]] = self._feeds[expansion.graph_of(op).name, fed]
         elif role == Role.JOIN and inputs:
             count = expansion.join_width(op)
             for slot in range(count):

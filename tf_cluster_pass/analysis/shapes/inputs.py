@@ -26,7 +26,7 @@ from tf_cluster_pass.analysis.shapes.values import (
     recorded_shape,
     refined,
 )
-from tf_cluster_pass.arrays import indices
+from tf_cluster_pass.arrays import indices, mask_of
 from tf_cluster_pass.errors import BadInputError, ShapeMismatchError, did_you_mean, shape_text
 from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.dtypes import dtype_name
@@ -98,7 +98,7 @@ class Inputs:
 
 
 def plan_inputs(program: Program, settings: Settings, oracle: Oracle | None = None) -> Inputs:
-    steps = [_with_inner_inputs(program, s, settings) for s in program.steps if s.is_counted]
+    steps = [_with_real_inputs(program, s, settings) for s in program.steps if s.is_counted]
     planned = dict(_handles(program, steps))
     inputs = _with_user_shapes(program, _find_inputs(program, steps, oracle or Oracle()), settings)
     # With several inputs, a leading dimension may be something other than the batch.
@@ -146,17 +146,23 @@ def _assumed_warning(assumed: Mapping[str, PartialShape], settings: Settings) ->
     )
 
 
-def _with_inner_inputs(program: Program, step: Step, settings: Settings) -> Step:
-    """Adds what a step takes from a tf.data iterator, and defaults that the user gave a shape."""
+def _with_real_inputs(program: Program, step: Step, settings: Settings) -> Step:
+    """Adds tf.data iterators and defaults that were given a shape. Drops idle placeholders."""
     graph = program.graphs[step.graph]
     named = {name.removesuffix(":0") for name in (*settings.input_shapes, *settings.inputs)}
+    defaults = indices(graph.is_op({"PlaceholderWithDefault"}))
     nodes = indices(graph.where(lambda kind: kind.op.startswith("IteratorGetNext")))
-    nodes += [
-        n for n in indices(graph.is_op({"PlaceholderWithDefault"})) if graph.names[n] in named
-    ]
-    if not nodes:
+    nodes += [node for node in defaults if graph.names[node] in named]
+    if not (nodes or settings.feeds):
         return step
-    is_run, inputs = needed(graph, step.outputs, step.inputs.values()), dict(step.inputs)
+    is_run = needed(graph, step.outputs, step.inputs.values())
+    is_read = mask_of(len(graph), (output.node for output in step.outputs))
+    is_read[graph.source[is_run[graph.target]]] = True
+    inputs = {
+        name: tensor
+        for name, tensor in step.inputs.items()
+        if is_read[tensor.node] or step.name != MAIN or graph.ops[tensor.node] not in ops.BOUNDARY
+    }
     fed = set(inputs.values())
     for node in nodes:
         for slot in range(len(graph.kind(node).outputs) if is_run[node] else 0):
@@ -181,7 +187,7 @@ def _handles(program: Program, steps: Sequence[Step]) -> Iterator[tuple[tuple[st
 def _declared_value(program: Program, graph: Graph, tensor: Tensor) -> Value:
     dtype = _dtype(graph, tensor)
     if dtype == RESOURCE:
-        return sources.handle_argument(graph.nodes[tensor.node])
+        return sources.handle_argument(graph, tensor.node)
     version = program.meta_graph.graph_def.versions.producer
     is_open = graph.ops[tensor.node] in ops.BOUNDARY
     return declared(
@@ -242,7 +248,7 @@ def _with_user_shapes(program: Program, inputs: list[_Input], settings: Settings
         shape = tuple(np.shape(example))
         for position in _matching(program, inputs, name, shape):
             value = Value(inputs[position].dtype, shape)
-            if value.dtype in INDEX_TYPES and len(shape) <= 1 and value.count <= MAX_CONTENT:
+            if value.dtype in INDEX_TYPES and len(shape) <= 1 and value.elements <= MAX_CONTENT:
                 value = value._replace(content=_small_integers(example))
             inputs[position] = replace(inputs[position], example=value)
     return inputs

@@ -67,8 +67,9 @@ class Oracle:
     def _tensor(self, dtype: int, operand: Operand) -> tf.Tensor:
         if (dtype, operand) not in self._operands:
             if operand.content is not None:
-                array = np.array(operand.content, numpy_type(dtype)).reshape(operand.shape or ())
-                tensor = tf.constant(array)
+                tensor = tf.constant(
+                    np.array(operand.content, numpy_type(dtype)), shape=operand.shape
+                )
             else:
                 op = "VariableV2" if dtype != tf.as_dtype(dtype).base_dtype else "Placeholder"
                 attributes = {

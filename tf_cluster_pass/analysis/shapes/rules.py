@@ -65,10 +65,9 @@ def solve(site: Site, oracle: Oracle) -> Case:
         )
     rule = _RULES.get(op) if site.kind.definition and not site.kind.is_function else None
     outputs = rule(site) if rule else None
-    case = _ask(site, oracle) if outputs is None else Case(site, tuple(outputs))
-    if case.conflict or not site.kind.definition:
-        return case
-    return case._replace(outputs=tuple(folding.with_content(site, list(case.outputs))))
+    if outputs is None:
+        return _ask(site, oracle)
+    return Case(site, tuple(folding.with_content(site, list(outputs))))
 
 
 def _broadcast(site: Site) -> list[Value] | None:
@@ -116,6 +115,7 @@ _RULES: dict[str, containers.Rule] = {
     **dict.fromkeys(BROADCASTING, _broadcast),
     **dict.fromkeys(ops.SHAPE_READERS, _any_shape),
     **dict.fromkeys(("AddN", "ZerosLike"), _same_as_list),
+    "ListDiff": folding.list_difference,
     "LookupTableFindV2": _look_up,
     "StridedSlice": _strided_slice,
     "BroadcastGradientArgs": folding.broadcast_gradient_axes,
@@ -140,6 +140,9 @@ def _ask(site: Site, oracle: Oracle) -> Case:
         if not is_complete(shape) and site.dtype(slot) not in (RESOURCE, VARIANT):
             assumed.append(slot)
         outputs.append(Value(site.dtype(slot), _assumed(site, slot, shape), certain))
+    # Only now is it sure that the outputs are as small as they seem.
+    if all(map(is_complete, planned.shapes)):
+        outputs = folding.with_content(site, outputs)
     return Case(site, tuple(outputs), conflict, tuple(assumed))
 
 
@@ -163,7 +166,7 @@ def _answer(
 
 
 def _elements(position: int) -> Callable[[Site], int | None]:
-    return lambda site: site.inputs[position].count
+    return lambda site: site.inputs[position].elements
 
 
 def _content(position: int) -> Callable[[Site], int | None]:
@@ -181,12 +184,12 @@ _BOUNDS: dict[str, Callable[[Site], int | None]] = {
     **dict.fromkeys(("Where", "Unique", "UniqueWithCounts", "ListDiff"), _elements(0)),
     **dict.fromkeys(("DynamicPartition", "SparseSegmentSum", "SparseSegmentMean"), _elements(1)),
     "SparseSegmentSqrtN": _elements(1),
-    "SparseFillEmptyRows": lambda site: site.inputs[1].count + (site.inputs[2].integer or 0),
+    "SparseFillEmptyRows": lambda site: site.inputs[1].elements + (site.inputs[2].integer or 0),
     **{f"Segment{name}": _rows(0) for name in ("Max", "Mean", "Min", "Prod", "Sum")},
     **{f"NonMaxSuppression{version}": _content(2) for version in ("", "V2", "V3", "V4", "V5")},
     **dict.fromkeys(
         ("DynamicStitch", "ParallelDynamicStitch"),
-        lambda site: sum(value.count for value in site.inputs[: len(site.inputs) // 2]),
+        lambda site: sum(value.elements for value in site.inputs[: len(site.inputs) // 2]),
     ),
 }
 
@@ -200,7 +203,7 @@ def _bounded(site: Site, slot: int, shape: PartialShape) -> PartialShape:
     if op == "Reshape" and None in shape:
         gap = shape.index(None)
         rest = math.prod(size or 1 for size in shape)
-        filled = (*shape[:gap], -(-site.inputs[0].count // rest), *shape[gap + 1 :])
+        filled = (*shape[:gap], -(-site.inputs[0].elements // rest), *shape[gap + 1 :])
         return tuple(1 if size is None else size for size in filled)
     bound = _BOUNDS[op](site) if op in _BOUNDS and shape[0] is None else None
     return shape if bound is None or bound < 0 else (bound, *shape[1:])

@@ -19,7 +19,7 @@ from tf_cluster_pass.analysis.shapes.values import (
     refined,
 )
 from tf_cluster_pass.graph import ops
-from tf_cluster_pass.graph.kinds import RESOURCE, Kind
+from tf_cluster_pass.graph.kinds import RESOURCE
 from tf_cluster_pass.graph.view import Graph
 from tf_cluster_pass.tf_internals import NodeDef, TensorProto
 
@@ -32,7 +32,7 @@ def constant(node: NodeDef) -> Value:
     """Reads the content of a small Const only, so a large one is never copied."""
     tensor = node.attr["value"].tensor if "value" in node.attr else TensorProto()
     value = declared(tensor.dtype, partial_shape(tensor.tensor_shape))
-    count = value.count
+    count = value.elements
     is_small = count <= MAX_CONTENT and max(value.shape, default=0) <= MAX_CONTENT
     if not (is_small and value.dtype in CONTENT_TYPES and len(value.shape) <= MAX_RANK):
         return value
@@ -91,12 +91,13 @@ def placeholder_shape(graph: Graph, node: int, producer_version: int) -> Partial
     return None if is_old and not shape else shape
 
 
-def handle_argument(node: NodeDef) -> Value:
-    """A resource that is passed in. A live graph notes the type and shape of a variable's."""
-    site = Site(node, Kind(node.op, frozenset()), (), 1)
-    dtypes, shapes = (
-        site.attribute("_handle_dtypes").list.type,
-        site.attribute("_handle_shapes").list.shape,
-    )
-    parts = tuple(declared(d, partial_shape(s)) for d, s in zip(dtypes, shapes, strict=False))
+def handle_argument(graph: Graph, node: int) -> Value:
+    """A resource that is passed in. TensorFlow notes the type and shape of a variable's."""
+    site = Site(graph.nodes[node], graph.kind(node), (), 1)
+    dtypes, shapes = site.attribute("_handle_dtypes").list, site.attribute("_handle_shapes").list
+    noted = list(zip(dtypes.type, shapes.shape, strict=False))
+    if graph.function is not None and node in graph.arguments:
+        argument = graph.function.signature.input_arg[node - graph.arguments.start]
+        noted = [(part.dtype, part.shape) for part in argument.handle_data]
+    parts = tuple(declared(dtype, partial_shape(shape)) for dtype, shape in noted)
     return Value(RESOURCE, (), (), parts=parts)

@@ -42,7 +42,7 @@ class Value(NamedTuple):
     filled: int = 0  # how many of a list's places hold an element
 
     @property
-    def count(self) -> int:  # type: ignore[override]
+    def elements(self) -> int:
         return math.prod(self.shape)
 
     @property
@@ -50,7 +50,7 @@ class Value(NamedTuple):
         """Its bytes. A list counts its elements; a handle does not count what it stands for."""
         if self.filled:
             return self.filled * sum(part.size for part in self.parts)
-        return self.count * element_size(self.dtype)
+        return self.elements * element_size(self.dtype)
 
     @property
     def array(self) -> npt.NDArray[Any]:

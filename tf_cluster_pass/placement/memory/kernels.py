@@ -78,7 +78,7 @@ def scratch_bytes(case: Case) -> int:
     if not (case.outputs and inputs):
         return 0
     if op == "MaxPool":
-        return case.outputs[0].count  # oneDNN notes where each maximum was
+        return case.outputs[0].elements  # oneDNN notes where each maximum was
     if op in _CONVOLUTIONS and len(inputs) > 1:
         return inputs[1].size  # oneDNN lays the filter out anew
     if op == "Einsum":

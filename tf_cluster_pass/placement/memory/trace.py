@@ -78,7 +78,7 @@ class Trace:
         return [graph.name for graph in self.graphs]
 
     def op_name(self, op: int) -> str:
-        return self.graphs[self.op_graph[op]].names[self.op_node[op]]
+        return self.graphs[int(self.op_graph[op])].names[int(self.op_node[op])]
 
     def edge_bytes(self, graph: Graph) -> IntArray:
         """The size of the tensor on each edge of a graph: the largest over its instances."""

@@ -43,7 +43,8 @@ def find_weights(buffers: Buffers, values: Sequence[Value]) -> Weights:
         is_owner[op] = value.dtype == RESOURCE and bool(value.parts)
 
     numbers: dict[Hashable, int] = {}
-    sizes, names, first_op = [], [], []
+    names: list[str] = []
+    sizes, first_op = [], []
     op_weight = np.full(len(expansion), NONE, dtype=np.int64)
     for op in indices(is_owner):
         graph, node = expansion.graph_of(op), expansion.op_node[op]
