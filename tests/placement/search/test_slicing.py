@@ -84,3 +84,13 @@ def test_latency_overlaps_spilled_branches_and_is_infinite_for_a_cycle():
     assert costs.latency(pieces, problem.devices, np.array([0, 2, 2, 1])) == 9
     assert costs.latency(pieces, problem.devices, np.array([0, 0, 0, 1])) == 14
     assert costs.latency(pieces, problem.devices, np.array([0, 1, 0, 0])) == np.inf
+
+
+def test_a_chain_that_prepares_a_weight_is_ordered_next_to_its_layer():
+    # Layer k is task k, and its weight passes through tasks 10 + k and 20 + k, all renumbered.
+    edges = [(k, k + 1) for k in range(9)]
+    edges += [pair for k in range(10) for pair in ((10 + k, 20 + k), (20 + k, k))]
+    number = np.argsort([*range(10, 20), *(t for k in range(10) for t in (20 + k, k))])
+    pieces = contract(naive.problem([1] * 30, [99], edges=number[edges]))
+    position = np.argsort(orders(pieces, as_pipeline=False)[0].pieces)
+    assert (position[pieces.heads] - position[pieces.tails]).max() <= 3

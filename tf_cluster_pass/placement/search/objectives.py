@@ -61,8 +61,17 @@ class Slicer:
         }[objective]()
 
     def roomiest(self) -> Slicing:
-        """The slicing whose fullest device overflows least."""
-        slicing = best_slicing(self._steps, self._overflow, np.maximum)
+        """The slicing whose fullest device overflows least; then the others, then transfer."""
+        least = best_slicing(self._steps, self._overflow, np.maximum)
+        assert least is not None
+        all_transfer = float(self._referee.pieces.nets.transfer_time.sum()) or 1.0
+
+        def cost(device: int) -> FloatArray:
+            overflow = self._overflow[device]
+            total = np.maximum(overflow, 0) + self._tables.transfer(device) / all_transfer
+            return np.where(overflow <= least.cost, total, np.inf)
+
+        slicing = best_slicing(self._steps, self._by_kind(cost), np.add)
         assert slicing is not None
         return slicing
 

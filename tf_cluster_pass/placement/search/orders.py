@@ -37,7 +37,10 @@ def orders(pieces: Pieces, *, as_pipeline: bool) -> list[Order]:
 
     forward = _Walk(count, tails, heads)
     last = count - 1
-    backward = _Walk(count, last - heads, last - tails)
+    # Going back, take the shallow input first, or a side chain would be left for the very end:
+    #   weight -> cast -> layer 9 <- layer 8 <- ...
+    shallow_first = np.argsort(_depths(count, tails, heads)[tails], kind="stable")
+    backward = _Walk(count, last - heads[shallow_first], last - tails[shallow_first])
     ranks = [-backward.ranks(depth_first=choice)[::-1] for choice in (True, False)]
     if not as_pipeline:
         ranks.append(np.arange(count))
@@ -90,6 +93,15 @@ class _Walk:
         moved[sources] = np.iinfo(np.int64).max
         np.minimum.at(moved, sources, rank[self._heads[from_source]])
         return ints(np.argsort(np.lexsort((~self._is_source, moved))))
+
+
+def _depths(count: int, tails: IntArray, heads: IntArray) -> IntArray:
+    """The longest path to each piece over rising numbers. `tails` is sorted."""
+    depth = [0] * count
+    rises = tails < heads
+    for tail, head in zip(tails[rises].tolist(), heads[rises].tolist(), strict=True):
+        depth[head] = max(depth[head], depth[tail] + 1)
+    return ints(depth)
 
 
 def _cycles(count: int, tails: IntArray, heads: IntArray) -> IntArray:

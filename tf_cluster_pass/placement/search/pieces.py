@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tf_cluster_pass.arrays import BoolArray, FloatArray, IntArray, ints
+from tf_cluster_pass.arrays import BoolArray, FloatArray, IntArray, distinct, ints
 from tf_cluster_pass.placement.search.problem import Problem
 
 
@@ -75,8 +75,7 @@ def any_along(matrix: BoolArray, axis: int) -> BoolArray:
 def distinct_pairs(first: IntArray, second: IntArray) -> tuple[IntArray, IntArray]:
     """The pairs in ascending order, each once."""
     base = int(second.max(initial=0)) + 1
-    keys = np.sort(first * base + second)
-    keys = keys[np.diff(keys, prepend=-1) != 0]
+    keys = distinct(first * base + second)
     return keys // base, keys % base
 
 

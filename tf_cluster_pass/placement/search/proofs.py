@@ -61,7 +61,7 @@ def does_not_fit(referee: Referee, found: Shortfall | None) -> DoesNotFit:
     """The answer for a shortfall, or without one, for a search that has tried everything."""
     pieces, nearest = referee.pieces, referee.nearest_miss()
     whole = _confined_to(referee, pieces.allowed, any_along(pieces.allowed, 1))
-    overflow = nearest.peaks - referee.capacity
+    overflow = (nearest.peaks - referee.capacity) * whole.devices
     has_one_assignment = pieces.allowed.sum() == len(pieces)
     if has_one_assignment and overflow.max() > 0 and (not found or whole.devices.sum() == 1):
         # Nothing could be moved, so the full model's figure is exact.
