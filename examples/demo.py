@@ -11,7 +11,7 @@ import sys
 import tempfile
 
 DOES_NOT_FIT = 3
-BUDGET = "16MiB"
+BUDGET = "10MiB"
 
 # Untrained, so that nothing is downloaded. Its batch statistics are fitted to noise: without them
 # it would give the same output for every image, and comparing outputs would prove nothing.
@@ -44,7 +44,7 @@ def show(folder: str, comment: str, arguments: str, expected_status: int = 0) ->
 
 
 def main() -> None:
-    one_device = f"--batch-size 4 --device CPU:0={BUDGET}"
+    one_device = f"--batch-size 1 --device CPU:0={BUDGET}"
     two_devices = f"{one_device} --device CPU:1={BUDGET}"
     with tempfile.TemporaryDirectory(prefix="tf-cluster-pass-demo-") as folder:
         build_model(folder)

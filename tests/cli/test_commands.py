@@ -94,6 +94,7 @@ def test_explain_takes_one_node_or_two_around_flags(cli):
     assert "CPU:1" in cli(f"explain model.pb layer3/tanh {TWO}").out
     assert "They are apart" in cli(f"explain model.pb layer0/tanh {TWO} layer3/tanh").out
     assert "Did you mean" in cli("explain model.pb layer0/tahn", status=2).err
+    assert "came nearest" in cli("explain model.pb layer0/tanh --device CPU:0=1KiB", status=3).out
 
 
 def test_devices_echoes_budgets(cli):

@@ -90,6 +90,12 @@ def test_distant_nodes_name_what_stands_between():
     assert len(text.splitlines()) < 25
 
 
+def test_a_control_edge_does_not_hide_what_stands_in_the_way_of_the_data(g):
+    a = twice(g, "a", g.input("x"))
+    g.neg("c", twice(g, "b", g.barrier("stop", a)), "^a")
+    assert "stop (BesselJ0) is in no cluster" in why(g, "a", "b")
+
+
 def test_nodes_without_a_path_say_where_they_meet_if_anywhere(g):
     x = g.input("x")
     twice(g, "a", x), twice(g, "b", x), twice(g, "c", g.input("y"))

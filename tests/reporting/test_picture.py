@@ -6,7 +6,9 @@ import pytest
 from tests.support import reports
 from tf_cluster_pass.reporting.layout import lay_out
 from tf_cluster_pass.reporting.outline import outline_of
-from tf_cluster_pass.reporting.picture import picture_of, picture_of_part
+from tf_cluster_pass.reporting.picture import Room, picture_of, picture_of_part
+
+ROOM = Room(boxes=20, clusters_abreast=3)
 
 
 def outline(graph_def, **options):
@@ -16,7 +18,7 @@ def outline(graph_def, **options):
 def test_like_nodes_share_a_box_and_lone_constants_have_none(g):
     g.neg("y", g.op("sum", "AddN", *(g.input(f"x{i}") for i in range(100)), N=100))
     g.identity("read", g.const("lone"))
-    picture = picture_of(outline(g.graph_def, fetches=["y"]), max_boxes=10)
+    picture = picture_of(outline(g.graph_def, fetches=["y"]), ROOM)
     boxes = [(box.title, box.caption) for box in picture.boxes]
     assert boxes == [("Placeholder", "100 nodes"), ("Cluster 0", "2 nodes")]
     assert [(arrow.source, arrow.target) for arrow in picture.arrows] == [(0, 1)]
@@ -24,24 +26,30 @@ def test_like_nodes_share_a_box_and_lone_constants_have_none(g):
 
 def test_only_the_way_back_of_a_loop_points_upwards(g):
     g.loop("spin", [g.input("x")], lambda value: [g.neg(None, g.neg(None, value))])
-    picture = picture_of(outline(g.graph_def), max_boxes=100)
+    picture = picture_of(outline(g.graph_def), ROOM)
     upwards = [arrow for arrow in picture.arrows if arrow.source > arrow.target]
     ends = {(picture.boxes[a.source].title, picture.boxes[a.target].title) for a in upwards}
     assert ends == {("NextIteration", "Merge")}
 
 
-def test_opening_every_fold_shows_each_unit_once():
-    whole = outline(reports.barriers(300))
-    pictures, shown = [picture_of(whole, max_boxes=20)], []
+@pytest.mark.parametrize(("length", "towers"), [(300, 0), (1, 4), (1, 300)])
+def test_opening_every_fold_shows_each_unit_once(g, length, towers):
+    g.graph_def = reports.barriers(length)
+    for _ in range(towers):
+        g.neg(None, g.neg(None, "x"))
+    whole = outline(g.graph_def)
+    pictures, shown = [picture_of(whole, ROOM)], []
     for picture in pictures:
-        assert len(picture.boxes) <= 20
+        assert len(picture.boxes) <= ROOM.boxes
         for number, box in enumerate(picture.boxes):
             if box.kind == "fold":
-                pictures.append(picture_of_part(whole, box.units, picture.inner_pairs[number], 20))
+                pictures.append(
+                    picture_of_part(whole, box.units, picture.inner_pairs[number], ROOM)
+                )
             else:
                 shown += box.units
     assert len(pictures) > 1
-    assert sorted(shown) == list(range(601))
+    assert sorted(shown) == list(range(1 + 2 * length + towers))
 
 
 def test_a_tensor_with_two_readers_is_sent_once(g):
@@ -50,7 +58,7 @@ def test_a_tensor_with_two_readers_is_sent_once(g):
     options = {"devices": {"CPU:0": "1MiB", "CPU:1": "1MiB"}, "memory_check": True}
     pins = {"a/*": "CPU:0", "x": "CPU:0", "b/*": "CPU:1"}
     for details in (True, False):
-        picture = picture_of(outline(g.graph_def, pins=pins, details=details, **options), 10)
+        picture = picture_of(outline(g.graph_def, pins=pins, details=details, **options), ROOM)
         assert [arrow.bytes for arrow in picture.arrows if arrow.is_transfer] == [4000]
 
 

@@ -13,7 +13,7 @@ from tf_cluster_pass.reporting.text import duration, listed, shorten
 def test_shows_clusters_budgets_and_the_largest_batch():
     report = tcp.plan(reports.layers(), devices=reports.TWO_DEVICES)
     text = summary(report)
-    assert "2 clusters hold 12 of 13 nodes" in text
+    assert "2 clusters hold 12 of 13 nodes\nLeft out: 1 Placeholder\n" in text
     assert re.search(r"^ +1 +6 +512 KiB +CPU:1 +none +main$", text, re.MULTILINE)
     assert re.search(
         r"^CPU:0 +512 KiB +\d+ KiB +600 KiB +\[#{17}[=.]{3}\] +8\d%", text, re.MULTILINE

@@ -8,6 +8,7 @@ from typing import Any
 
 from tf_cluster_pass import progress
 from tf_cluster_pass.config import values
+from tf_cluster_pass.errors import DoesNotFitError
 from tf_cluster_pass.reporting.summary import device_list, summary
 from tf_cluster_pass.reporting.text import printable, printable_lines
 from tf_cluster_pass.runtime.ngraph import resolve_settings
@@ -49,7 +50,12 @@ def explain(**flags: Any) -> int:
     _start_tensorflow()
     from tf_cluster_pass import api
 
-    print(api.explain(**flags, spelled_as_flags=True))
+    try:
+        print(api.explain(**flags, spelled_as_flags=True))
+    except DoesNotFitError as error:
+        if error.report is not None:
+            print(api.explain(error.report, flags["node"], flags["other"]), flush=True)
+        raise
     return DONE
 
 

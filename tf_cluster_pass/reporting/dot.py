@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 from tf_cluster_pass.protos.report_pb2 import Report
 from tf_cluster_pass.reporting.outline import Outline, outline_of
 from tf_cluster_pass.reporting.palette import device_colours
-from tf_cluster_pass.reporting.picture import Box, picture_of
-from tf_cluster_pass.reporting.text import printable, shorten
+from tf_cluster_pass.reporting.picture import Box, Room, picture_of
+from tf_cluster_pass.reporting.text import counted, printable, shorten
 from tf_cluster_pass.units import format_size
 
-_MAX_BOXES = 400  # in one graph; `dot` takes minutes for a few thousand
+_ROOM = Room(boxes=400, clusters_abreast=400)  # `dot` is slow for thousands, and no fold opens
 _MAX_LABEL = 80
 
 
@@ -32,8 +32,12 @@ def render_dot(report: Report) -> str:
 
 
 def _graph(outline: Outline, prefix: str, colours: Mapping[str, str]) -> Iterator[str]:
-    picture = picture_of(outline, _MAX_BOXES)
-    note = f"{picture.hidden_arrows:,} smaller edges are not drawn" if picture.hidden_arrows else ""
+    picture = picture_of(outline, _ROOM)
+    note = (
+        f"not drawn: {counted(picture.hidden_arrows, 'minor edge')}"
+        if picture.hidden_arrows
+        else ""
+    )
     yield f'graph [label={_label(outline.graph.name, note)}, color="#c5cad3"];'
     for number, box in enumerate(picture.boxes):
         yield f"{prefix}{number} [{_box_attributes(outline, box, colours[box.device])}];"

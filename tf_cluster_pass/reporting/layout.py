@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean
 
-_ROW_HEIGHT = 84
+_ROW_HEIGHT = 92
 _GAP = 18
 _WAYPOINT_WIDTH = 22
 _SWEEPS = 4

@@ -9,11 +9,14 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from tf_cluster_pass.protos.report_pb2 import ClusterReport, GraphReport, LeftOut, NodeReport
 
 _LOOP_BACK_OPS = ("NextIteration", "RefNextIteration")
+
+Pair = tuple[int, int]
+Tensors = dict[str, int]  # sizes by name, as a tensor is sent once however many nodes read it
 
 
 @dataclass(frozen=True)
@@ -24,21 +27,13 @@ class Unit:
     left_out: LeftOut | None = None
 
 
-@dataclass
-class Connection:
-    """All the edges from one unit to another."""
-
-    example: tuple[str, str]  # the nodes at the ends of the first of them
-    tensor_bytes: dict[str, int] = field(default_factory=dict)  # a tensor is sent only once
-
-
 @dataclass(frozen=True)
 class Outline:
     graph: GraphReport
     nodes: dict[str, NodeReport]
     units: list[Unit]
     unit_of: dict[str, int]
-    connections: dict[tuple[int, int], Connection]
+    connections: dict[Pair, Tensors]
 
 
 def outline_of(graph: GraphReport) -> Outline:
@@ -63,6 +58,11 @@ def producer_of(tensor: str) -> str:
     return name if colon and slot.isdecimal() else tensor.removeprefix("^")
 
 
+def has_data(tensors: Iterable[str]) -> bool:
+    """False for control edges only."""
+    return any(not tensor.startswith("^") for tensor in tensors)
+
+
 def _units(graph: GraphReport, nodes: dict[str, NodeReport]) -> list[Unit]:
     units = [Unit(cluster.device, list(cluster.nodes), cluster) for cluster in graph.clusters]
     group_of = {name: group for group in graph.left_out for name in group.nodes}
@@ -72,38 +72,32 @@ def _units(graph: GraphReport, nodes: dict[str, NodeReport]) -> list[Unit]:
     return units
 
 
-def _connect_nodes(
-    graph: GraphReport, unit_of: dict[str, int]
-) -> dict[tuple[int, int], Connection]:
+def _connect_nodes(graph: GraphReport, unit_of: dict[str, int]) -> dict[Pair, Tensors]:
     sizes = {
         f"{edge.source}:{edge.source_output}".removesuffix(":0"): edge.bytes
         for edge in graph.edges
         if edge.bytes
     }
-    connections: dict[tuple[int, int], Connection] = {}
+    connections: dict[Pair, Tensors] = {}
     for node in graph.nodes:
         target = unit_of[node.name]
         for tensor in node.inputs:
             producer = tensor if tensor in unit_of else producer_of(tensor)
             pair = (unit_of[producer], target)
             if pair[0] != target:
-                if pair not in connections:
-                    connections[pair] = Connection((producer, node.name))
-                connections[pair].tensor_bytes[tensor] = sizes.get(tensor, 0)
+                connections.setdefault(pair, {})[tensor] = sizes.get(tensor, 0)
     return connections
 
 
-def _connect_clusters(graph: GraphReport) -> dict[tuple[int, int], Connection]:
+def _connect_clusters(graph: GraphReport) -> dict[Pair, Tensors]:
     number = {cluster.id: index for index, cluster in enumerate(graph.clusters)}
     return {
-        (number[link.source], number[link.target]): Connection(
-            ("", ""), {f"{link.source} to {link.target}": link.bytes}
-        )
+        (number[link.source], number[link.target]): {f"{link.source} to {link.target}": link.bytes}
         for link in graph.links
     }
 
 
-def _execution_order(units: list[Unit], pairs: Iterable[tuple[int, int]]) -> list[int]:
+def _execution_order(units: list[Unit], pairs: Iterable[Pair]) -> list[int]:
     """Runs each unit as late as it can, so that a variable stands next to its first reader."""
     producers, waiting = defaultdict(list), [0] * len(units)
     for source, target in pairs:

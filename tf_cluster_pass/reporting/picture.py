@@ -1,21 +1,23 @@
 """An outline as few enough boxes and arrows to read.
 
-1. Left-out nodes that no caller needs, or that only compute a constant, are not drawn.
+1. Left-out nodes are not drawn if no caller needs them, or they only give a constant or a variable.
 2. Left-out nodes of one op type, reason and device that stand side by side share a box.
+   Clusters of one device fold into one box when too many of them stand side by side.
 3. If there are still too many boxes, stretches of the graph fold into one box for each device.
    A fold holds fewer units than its picture, and can be drawn as a picture of its own.
-4. Of too many arrows, those between devices and the largest into each box come first.
+4. Each box keeps its largest arrow in and out. Other arrows are drawn if they carry data and there
+   is room, those between devices first.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from tf_cluster_pass.protos.report_pb2 import LeftOut
-from tf_cluster_pass.reporting.outline import Outline, Unit
+from tf_cluster_pass.reporting.outline import Outline, Pair, Tensors, has_data
 from tf_cluster_pass.reporting.text import counted
 from tf_cluster_pass.units import format_size
 
@@ -23,7 +25,13 @@ _FOLDS = 8
 _ARROWS_PER_BOX = 2
 _PLAIN_NAMES = {"_Arg": "Argument", "_Retval": "Result"}
 
-Pair = tuple[int, int]
+
+@dataclass(frozen=True)
+class Room:
+    """How much one picture may hold."""
+
+    boxes: int
+    clusters_abreast: int
 
 
 @dataclass(frozen=True)
@@ -48,42 +56,56 @@ class Picture:
     boxes: list[Box]  # in an order of execution
     arrows: list[Arrow]
     hidden_arrows: int
-    inner_pairs: dict[int, list[Pair]]  # by box: the connections that stay inside it
+    inner_pairs: list[list[Pair]]  # by box: the connections that stay inside it
 
 
-def picture_of(outline: Outline, max_boxes: int) -> Picture:
+def picture_of(outline: Outline, room: Room) -> Picture:
     reasons = [unit.left_out.reason if unit.left_out else None for unit in outline.units]
     is_drawn = [reason not in (LeftOut.UNUSED, LeftOut.SMALL_CLUSTER) for reason in reasons]
+    for unit in _variable_handles(outline):
+        is_drawn[unit] = False
     for source, target in sorted(outline.connections):
         is_drawn[target] |= is_drawn[source] and reasons[target] == LeftOut.SMALL_CLUSTER
     units = [unit for unit in range(len(reasons)) if is_drawn[unit]]
     pairs = [pair for pair in outline.connections if is_drawn[pair[0]] and is_drawn[pair[1]]]
-    return picture_of_part(outline, units, pairs, max_boxes)
+    return picture_of_part(outline, units, pairs, room)
 
 
 def picture_of_part(
-    outline: Outline, units: Sequence[int], pairs: Sequence[Pair], max_boxes: int
+    outline: Outline, units: Sequence[int], pairs: Sequence[Pair], room: Room
 ) -> Picture:
     """Draws some units, given in rising order, and the connections among them."""
-    groups = _side_by_side(outline, units, pairs)
-    is_folded = len(groups) > max_boxes
+    groups = _side_by_side(outline, units, pairs, room)
+    is_folded = len(groups) > room.boxes
     if is_folded:
         groups = _stretches(outline, units)
     boxes = [_box(outline, group, is_folded) for group in groups]
     box_of = {unit: number for number, box in enumerate(boxes) for unit in box.units}
-    tensors: dict[Pair, dict[str, int]] = defaultdict(dict)
-    inner_pairs: dict[int, list[Pair]] = defaultdict(list)
+    tensors: dict[Pair, Tensors] = defaultdict(dict)
+    inner_pairs: list[list[Pair]] = [[] for _ in boxes]
     for pair in pairs:
         source, target = box_of[pair[0]], box_of[pair[1]]
         if source == target:
             inner_pairs[source].append(pair)
         else:
-            tensors[source, target] |= outline.connections[pair].tensor_bytes
+            tensors[source, target] |= outline.connections[pair]
     arrows = _main_arrows(boxes, tensors)
-    return Picture(boxes, arrows, len(tensors) - len(arrows), dict(inner_pairs))
+    return Picture(boxes, arrows, len(tensors) - len(arrows), inner_pairs)
 
 
-def _side_by_side(outline: Outline, units: Sequence[int], pairs: Sequence[Pair]) -> list[list[int]]:
+def _variable_handles(outline: Outline) -> Iterator[int]:
+    """A function gets its variables as arguments. Where sizes are known, those have none."""
+    connections = outline.connections.items()
+    sized = {pair[0] for pair, found in connections if any(found.values())}
+    for number, unit in enumerate(outline.units):
+        op = unit.left_out.op if unit.left_out else ""
+        if op == "VarHandleOp" or (op == "_Arg" and sized and number not in sized):
+            yield number
+
+
+def _side_by_side(
+    outline: Outline, units: Sequence[int], pairs: Sequence[Pair], room: Room
+) -> list[list[int]]:
     height = dict.fromkeys(units, 0)  # the longest way down; units of one height share no path
     for source, target in sorted(pairs, reverse=True):
         if source < target:
@@ -91,11 +113,14 @@ def _side_by_side(outline: Outline, units: Sequence[int], pairs: Sequence[Pair])
 
     def likeness(number: int) -> Hashable:
         unit = outline.units[number]
-        if unit.left_out is None:
-            return number
-        return height[number], unit.left_out.op, unit.left_out.detail, unit.device
+        why = unit.left_out and (unit.left_out.op, unit.left_out.detail)
+        return height[number], unit.device, why
 
-    groups = _grouped((likeness(unit), unit) for unit in units)
+    groups = []
+    for group in _grouped((likeness(unit), unit) for unit in units):
+        is_crowd = room.clusters_abreast < len(group) < len(units)
+        is_one_box = is_crowd or outline.units[group[0]].cluster is None
+        groups += [group] if is_one_box else [[unit] for unit in group]
     return sorted(groups, key=lambda group: -height[group[0]])
 
 
@@ -115,9 +140,9 @@ def _grouped(keyed: Iterable[tuple[Hashable, int]]) -> list[list[int]]:
 
 
 def _box(outline: Outline, numbers: list[int], is_folded: bool) -> Box:
-    units: list[Unit] = [outline.units[number] for number in numbers]
+    units = [outline.units[number] for number in numbers]
     first, nodes = units[0], counted(sum(len(unit.nodes) for unit in units), "node")
-    if is_folded and len(units) > 1:
+    if len(units) > 1 and (is_folded or first.cluster):
         clusters = counted(sum(unit.cluster is not None for unit in units), "cluster")
         return Box("fold", numbers, first.device, clusters, nodes)
     if first.left_out is not None:
@@ -130,14 +155,15 @@ def _box(outline: Outline, numbers: list[int], is_folded: bool) -> Box:
     return Box("cluster", numbers, first.device, f"Cluster {first.cluster.id}", nodes)
 
 
-def _main_arrows(boxes: Sequence[Box], tensors: Mapping[Pair, Mapping[str, int]]) -> list[Arrow]:
+def _main_arrows(boxes: Sequence[Box], tensors: Mapping[Pair, Tensors]) -> list[Arrow]:
     arrows = []
     for (source, target), sizes in sorted(tensors.items()):
         here, there = boxes[source].device, boxes[target].device
-        is_transfer = bool(here and there and here != there)
+        is_transfer = bool(has_data(sizes) and here and there and here != there)
         arrows.append(Arrow(source, target, sum(sizes.values()), is_transfer))
     by_size = sorted(arrows, key=lambda arrow: (arrow.bytes, arrow.source - arrow.target))
-    largest_in = set({arrow.target: arrow for arrow in by_size}.values())
-    ranked = sorted(by_size, key=lambda arrow: (arrow in largest_in, arrow.is_transfer))
+    largest = {*{a.target: a for a in by_size}.values(), *{a.source: a for a in by_size}.values()}
+    wanted = [a for a in by_size if a in largest or has_data(tensors[a.source, a.target])]
+    ranked = sorted(wanted, key=lambda arrow: (arrow in largest, arrow.is_transfer))
     kept = set(ranked[-_ARROWS_PER_BOX * len(boxes) :])
     return [arrow for arrow in arrows if arrow in kept]

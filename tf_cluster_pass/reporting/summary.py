@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from tf_cluster_pass.errors import shape_text
-from tf_cluster_pass.protos.report_pb2 import ClusterReport, DeviceReport, Report, Timing
+from tf_cluster_pass.protos.report_pb2 import ClusterReport, DeviceReport, LeftOut, Report, Timing
 from tf_cluster_pass.reporting.splits import find_splits
 from tf_cluster_pass.reporting.text import (
     counted,
@@ -18,8 +18,10 @@ from tf_cluster_pass.reporting.text import (
 )
 from tf_cluster_pass.units import format_size
 
-MAX_CLUSTER_ROWS = 10
-MAX_SPLIT_ROWS = 5
+_MAX_CLUSTER_ROWS = 10
+_MAX_SPLIT_ROWS = 5
+_MAX_LEFT_OUT = 3
+_NOT_COUNTED = ("_Arg", "_Retval")  # a function's arguments and results are not among its nodes
 _BAR_WIDTH = 20
 _NAME_WIDTH = 36
 
@@ -65,6 +67,14 @@ def timings_text(timings: Sequence[Timing]) -> str:
 
 def _heading(report: Report) -> list[str]:
     lines = [f"{report.model}: {totals(report)}"]
+    left_out: Counter[str] = Counter()
+    for group in (group for graph in report.graphs for group in graph.left_out):
+        if group.op not in _NOT_COUNTED:
+            left_out["unused" if group.reason == LeftOut.UNUSED else group.op] += len(group.nodes)
+    if left_out:
+        parts = [f"{count:,} {op}" for op, count in left_out.most_common(_MAX_LEFT_OUT)]
+        rest = left_out.total() - sum(count for _, count in left_out.most_common(_MAX_LEFT_OUT))
+        lines.append(f"Left out: {listed([*parts, counted(rest, 'other')] if rest else parts)}")
     if report.inputs:
         shapes = [f"{given.name} {shape_text(given.shape)}" for given in report.inputs]
         lines.append(f"Planned for {listed(shapes, 3)}")
@@ -76,7 +86,7 @@ def _clusters(report: Report) -> list[str]:
     if not found:
         return []
     by_size = sorted(found, key=lambda pair: (-len(pair[0].nodes), pair[0].id))
-    shown, rest = by_size[:MAX_CLUSTER_ROWS], by_size[MAX_CLUSTER_ROWS:]
+    shown, rest = by_size[:_MAX_CLUSTER_ROWS], by_size[_MAX_CLUSTER_ROWS:]
     rows = [["Cluster", "Nodes", "Weights", "Device", "Back end", "Graph"]]
     for cluster, graph in sorted(shown, key=lambda pair: pair[0].id):
         weights = format_size(cluster.weight_bytes) if report.devices else "-"
@@ -93,13 +103,13 @@ def _clusters(report: Report) -> list[str]:
 def _engines(report: Report) -> list[str]:
     clusters: list[ClusterReport] = [c for graph in report.graphs for c in graph.clusters]
     timed = sorted((c for c in clusters if c.timings), key=lambda c: -len(c.nodes))
-    lines = [f"Cluster {c.id}: {timings_text(c.timings)}" for c in timed[:MAX_SPLIT_ROWS]]
+    lines = [f"Cluster {c.id}: {timings_text(c.timings)}" for c in timed[:_MAX_SPLIT_ROWS]]
     if report.timings:
         lines.append(f"Whole model: {timings_text(report.timings)}")
     fallbacks = Counter(c.fallback_reason for c in clusters if c.fallback_reason)
     lines += [
         f"{counted(count, 'cluster')} left to TensorFlow: {shorten(reason, 200)}"
-        for reason, count in fallbacks.most_common(MAX_SPLIT_ROWS)
+        for reason, count in fallbacks.most_common(_MAX_SPLIT_ROWS)
     ]
     return [printable(line) for line in lines]
 
@@ -142,7 +152,7 @@ def _figures(report: Report) -> list[str]:
 def _splits(report: Report) -> list[str]:
     rows = [
         [counted(count, split.unit), shorten(split.op, _NAME_WIDTH), split.reason]
-        for split, count in find_splits(report)[:MAX_SPLIT_ROWS]
+        for split, count in find_splits(report)[:_MAX_SPLIT_ROWS]
     ]
     if not rows:
         return ["What splits this model most: nothing."]

@@ -30,7 +30,7 @@ def find_nodes(report: Report, text: str) -> list[Match]:
         raise BadInputError(f"Expected a node's name, got a value of type {type(text).__name__}.")
     name, graphs = _name_and_graphs(report, text)
     ranked = []
-    for graph in graphs:
+    for graph in sorted(graphs, key=lambda graph: not graph.clusters):
         found = [node for node in graph.nodes if node.name == name]
         found = found or [node for node in graph.nodes if node.name.endswith(f"/{name}")]
         groups = [group for group in graph.left_out if found and group.reason == LeftOut.UNUSED]

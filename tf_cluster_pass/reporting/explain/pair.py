@@ -7,7 +7,7 @@ blocked. This finds the route that crosses the fewest borders, and gives the evi
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -15,7 +15,7 @@ from tf_cluster_pass.protos import report_pb2
 from tf_cluster_pass.protos.report_pb2 import EdgeReport, LeftOut, NodeReport, Report
 from tf_cluster_pass.reporting import reasons
 from tf_cluster_pass.reporting.explain.node import label_of, memory_of
-from tf_cluster_pass.reporting.outline import Outline
+from tf_cluster_pass.reporting.outline import Outline, Pair, has_data
 from tf_cluster_pass.reporting.text import counted
 from tf_cluster_pass.units import format_size
 
@@ -31,10 +31,13 @@ class _Cause:
 
 
 def why_apart(report: Report, outline: Outline, first: NodeReport, second: NodeReport) -> list[str]:
-    start, goal = outline.unit_of[first.name], outline.unit_of[second.name]
-    route = _route(outline, start, goal) or _route(outline, goal, start)
+    start, goal = sorted((outline.unit_of[first.name], outline.unit_of[second.name]))
+    pairs = list(outline.connections)
+    # The way that data takes tells more than a short cut by a control edge.
+    route = _route([pair for pair in pairs if has_data(outline.connections[pair])], start, goal)
+    route = route or _route(pairs, start, goal) or _route(pairs, goal, start)
     is_directed = bool(route)
-    route = route or _route(outline, start, goal, either_way=True)
+    route = route or _route([*pairs, *((target, source) for source, target in pairs)], start, goal)
     causes: dict[tuple[int, str], _Cause] = {}
     for cause in _causes(report, outline, first, second, route):
         causes.setdefault(cause.kind, cause)
@@ -47,7 +50,7 @@ def why_apart(report: Report, outline: Outline, first: NodeReport, second: NodeR
     elif not is_directed:
         lines.append(f"Neither depends on the other. They meet at: {_stops(outline, route, ' - ')}")
     elif len(route) > 2:
-        lines.append(f"The shortest way between them: {_stops(outline, route, ' -> ')}")
+        lines.append(f"The way between them: {_stops(outline, route, ' -> ')}")
     for cause in list(causes.values())[:_MAX_CAUSES]:
         head, *rest = cause.lines
         lines += [f"- {head}", *(f"    {line}" for line in rest), f"    To change: {cause.remedy}"]
@@ -56,13 +59,11 @@ def why_apart(report: Report, outline: Outline, first: NodeReport, second: NodeR
     return lines
 
 
-def _route(outline: Outline, start: int, goal: int, *, either_way: bool = False) -> list[int]:
+def _route(pairs: Iterable[Pair], start: int, goal: int) -> list[int]:
     """The units of a shortest route, both ends included. Empty if there is none."""
     neighbours = defaultdict(list)
-    for source, target in outline.connections:
+    for source, target in pairs:
         neighbours[source].append(target)
-        if either_way:
-            neighbours[target].append(source)
     came_from, queue = {start: start}, deque([start])
     while queue and goal not in came_from:
         unit = queue.popleft()
@@ -96,10 +97,13 @@ def _causes(
     report: Report, outline: Outline, first: NodeReport, second: NodeReport, route: Sequence[int]
 ) -> Iterator[_Cause]:
     """What is true of the two nodes themselves comes first, and a dropped small cluster last."""
-    ends = [outline.unit_of[first.name], outline.unit_of[second.name]]
+    unit_of = outline.unit_of
+    ends = [unit_of[first.name], unit_of[second.name]]
     yield from _left_out(outline, ends, small=False)
-    if len(route) == 2:
-        yield from _refused_edges(report, outline, route)
+    refused = [e for e in outline.graph.edges if e.reason in reasons.SPLITTING_EDGE_REASONS]
+    for edge in refused:
+        if {edge.source, edge.target} == {first.name, second.name}:
+            yield _refused_edge(report, outline, edge)
     # A cluster's condition may be narrower than that of a constant in it.
     clusters = [outline.units[end].cluster for end in ends]
     conditions = [(c or node).predicate for c, node in zip(clusters, (first, second), strict=True)]
@@ -108,7 +112,11 @@ def _causes(
     if first.device and second.device and first.device != second.device:
         yield _other_device(report, first, second)
     yield from _left_out(outline, route, small=False)
-    yield from _refused_edges(report, outline, route)
+    borders = {*pairwise(route), *pairwise(reversed(route))}
+    crossing = [e for e in refused if (unit_of[e.source], unit_of[e.target]) in borders]
+    crossing.sort(key=lambda edge: (edge.source_output >= 0, edge.bytes))
+    for edge in {edge.reason: edge for edge in crossing}.values():  # the largest for each reason
+        yield _refused_edge(report, outline, edge)
     yield from _left_out(outline, [*ends, *route], small=True)
 
 
@@ -117,18 +125,11 @@ def _left_out(outline: Outline, units: Sequence[int], *, small: bool) -> Iterato
         group = unit.left_out
         if group is not None and (group.reason == LeftOut.SMALL_CLUSTER) == small:
             line = f"{label_of(outline.nodes[unit.nodes[0]])} is in no cluster: {group.detail}."
-            kind = (-group.reason, "" if small else group.op)
+            kind = (
+                -group.reason,
+                "" if small or group.reason == LeftOut.CONTROL_FLOW else group.op,
+            )
             yield _Cause(kind, [line], reasons.left_out_remedy(group))
-
-
-def _refused_edges(report: Report, outline: Outline, route: Sequence[int]) -> Iterator[_Cause]:
-    borders = {*pairwise(route), *pairwise(reversed(route))}
-    seen = set()
-    for edge in outline.graph.edges:
-        is_new = edge.reason in reasons.SPLITTING_EDGE_REASONS and edge.reason not in seen
-        if is_new and (outline.unit_of[edge.source], outline.unit_of[edge.target]) in borders:
-            seen.add(edge.reason)
-            yield _refused_edge(report, outline, edge)
 
 
 def _refused_edge(report: Report, outline: Outline, edge: EdgeReport) -> _Cause:
@@ -179,6 +180,9 @@ def _other_device(
         lines.append(
             f"One device would need about {format_size(need)} for the work of both; "
             f"the larger has {format_size(room)}."
+            if need > room
+            else "Memory alone may not force this. Faster devices fill first, and an op goes only "
+            "where it has a kernel and is allowed."
         )
         remedy = "Raise a --device budget, or put both on one device with --pin."
     return _Cause((report_pb2.DEVICE, ""), lines, remedy)

@@ -12,11 +12,11 @@ from typing import Any
 
 from tf_cluster_pass.reporting.layout import lay_out
 from tf_cluster_pass.reporting.outline import Outline
-from tf_cluster_pass.reporting.picture import Box, Picture, picture_of, picture_of_part
+from tf_cluster_pass.reporting.picture import Box, Picture, Room, picture_of, picture_of_part
 from tf_cluster_pass.reporting.text import counted
 from tf_cluster_pass.units import format_size
 
-_MAX_BOXES = 64
+_ROOM = Room(boxes=44, clusters_abreast=5)
 _MAX_BODIES = 4  # drawn for one box; the list of graphs leads to the others
 _WIDTHS = {"cluster": 200, "fold": 184, "nodes": 128, "body": 164}
 
@@ -27,7 +27,7 @@ def draw_graphs(outlines: Sequence[Outline]) -> list[Drawing]:
     graphs = {outline.graph.name: (number, outline) for number, outline in enumerate(outlines)}
     first_units = accumulate((len(outline.units) for outline in outlines), initial=0)
     waiting = deque(
-        (outline, first_unit, picture_of(outline, _MAX_BOXES))
+        (outline, first_unit, picture_of(outline, _ROOM))
         for outline, first_unit in zip(outlines, first_units, strict=False)
     )
     drawings: list[Drawing] = []
@@ -37,8 +37,8 @@ def draw_graphs(outlines: Sequence[Outline]) -> list[Drawing]:
         for number, box in enumerate(picture.boxes):
             if box.kind == "fold":
                 boxes[number]["opens"] = len(drawings) + 1 + len(waiting)
-                pairs = picture.inner_pairs.get(number, [])
-                inside = picture_of_part(outline, box.units, pairs, _MAX_BOXES)
+                pairs = picture.inner_pairs[number]
+                inside = picture_of_part(outline, box.units, pairs, _ROOM)
                 waiting.append((outline, first_unit, inside))
         arrows = _arrows(picture)
         for number, box in enumerate(picture.boxes):
@@ -108,9 +108,9 @@ def _placed(boxes: list[Drawing], arrows: list[Drawing]) -> Drawing:
 def _note(outline: Outline, picture: Picture) -> str:
     notes = []
     if any(box.kind == "fold" for box in picture.boxes):
-        notes.append("Stretches of the graph are folded. Click one to open it.")
+        notes.append("Click a stack of clusters to open it.")
     if picture.hidden_arrows:
-        notes.append(f"Not drawn: {counted(picture.hidden_arrows, 'smaller arrow')}.")
+        notes.append(f"Not drawn: {counted(picture.hidden_arrows, 'minor arrow')}.")
     if not outline.nodes:
         notes.append("Plan with details=True to see the nodes between the clusters too.")
     return " ".join(notes)

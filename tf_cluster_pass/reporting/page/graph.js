@@ -23,7 +23,7 @@ function drawBox(box, onChoose) {
     ]
     : [
       text("title centre", box.x, -3, box.title, letters),
-      text("faint centre", box.x, 11, box.caption, letters + 3),
+      text("faint centre", box.x, 11, box.caption, letters + 2),
     ];
   const tip = [box.title, box.caption, box.device, box.backend].filter(Boolean).join("\n");
   const element = svg(
@@ -136,7 +136,7 @@ function showGraphs(onSelect) {
     const { x, y, width, height } = drawing.getBBox();
     bounds = { width: width + 2 * MARGIN, height: height + 2 * MARGIN };
     fill(drawing, { viewBox: [x - MARGIN, y - MARGIN, bounds.width, bounds.height].join(" ") });
-    byId("graph-note").textContent = boxes.length ? note : "This graph has only constants and unused nodes.";
+    byId("graph-note").textContent = boxes.length ? note : "This graph has only variables, constants and unused nodes.";
     byId("graph-back").hidden = trail.length < 2;
     choice.value = trail.findLast((index) => index < data.graphs.length);
     zoom(Math.max(SMALLEST_LEGIBLE_SCALE, fittingScale()));

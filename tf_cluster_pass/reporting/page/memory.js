@@ -37,7 +37,7 @@ function plotMemory(device, plot, readout, lastPosition) {
     svg("path", { class: "curve", d: curve }),
     showsBudget && svg("line", { class: "budget", x1: left, x2: right, y1: budgetY, y2: budgetY }),
     text(
-      peakIsLeft ? "faint right" : "faint",
+      peakIsLeft ? "right" : "",
       peakIsLeft ? right : left,
       budgetY - 5,
       `budget ${words.budget}${showsBudget ? "" : ", far above this scale"}`,
