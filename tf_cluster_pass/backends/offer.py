@@ -25,7 +25,7 @@ from tf_cluster_pass.graph.calls import Call, is_call
 from tf_cluster_pass.graph.dtypes import dtype_name
 from tf_cluster_pass.graph.kinds import RESOURCE, STRING, VARIANT, Kind, KindTable
 from tf_cluster_pass.graph.program import Program
-from tf_cluster_pass.graph.reach import reached
+from tf_cluster_pass.graph.reach import needed, reached
 from tf_cluster_pass.graph.view import CONTROL, Graph
 from tf_cluster_pass.rewrite.unfuse import plain_nodes
 from tf_cluster_pass.settings import Settings
@@ -46,14 +46,12 @@ class Offer:
 
     def refusals(self, graph: Graph, devices: Sequence[str]) -> dict[int, str]:
         refusals = self._by_node(graph, devices)
+        if graph is self._program.main:
+            refusals |= _named_from_outside(self._program)
         if self._name == registry.XLA:
             refusals |= _stranded_lists(graph, refusals)
         if self._name != registry.CALL:
             refusals |= _stranded_weights(graph, refusals)
-        if graph is self._program.main:
-            for node in sorted(self._program.kept):
-                if graph.ops[node] in ops.CONSTANTS:
-                    refusals[node] = "the model's loader may feed it"
         return refusals
 
     def _by_node(self, graph: Graph, devices: Sequence[str]) -> dict[int, str]:
@@ -194,6 +192,18 @@ def _follows_data(graph: Graph) -> BoolArray:
     carries = (graph.source_slot != CONTROL) & ~graph.is_op(ops.SHAPE_READERS)[graph.target]
     consumers = grouped(graph.source[carries], graph.target[carries], len(graph))
     return reached(consumers, indices(graph.where(is_start)))
+
+
+def _named_from_outside(program: Program) -> dict[int, str]:
+    """A node in a function cannot be fed, nor run apart from the rest, as an initialiser is."""
+    main, is_needed = program.main, np.zeros(len(program.main), dtype=np.bool_)
+    for step in program.steps_in(main):
+        is_needed |= needed(main, step.outputs, step.inputs.values())
+    may_be_fed = main.is_op(ops.CONSTANTS) & mask_of(len(main), program.kept)
+    return {
+        **dict.fromkeys(indices(may_be_fed), "the model's loader may feed it"),
+        **dict.fromkeys(indices(~is_needed), "no signature or fetch needs it"),
+    }
 
 
 def _stranded_lists(graph: Graph, refusals: dict[int, str]) -> dict[int, str]:

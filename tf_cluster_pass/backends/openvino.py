@@ -69,18 +69,17 @@ class _Requests:
 
 
 def _convert(cluster: ClusterGraph) -> Any:
-    ov = import_openvino()
+    import_openvino()
     iterators = importlib.import_module("openvino.frontend.tensorflow.graph_iterator")
     with tf.Graph().as_default() as graph:
         tensors = tf.import_graph_def(cluster.graph_def, name="", return_elements=cluster.outputs)
         results = [tf.identity(tensor, name="result").name for tensor in tensors]
     reader = _front_ends().load_by_framework("tf")
     nodes = iterators.GraphIteratorTFGraph(graph, False)
-    model = reader.convert(reader.load(nodes))
-    # OpenVINO makes a result of every unused tensor, in an order of its own.
-    by_name = {name: port for port in model.outputs for name in port.names}
-    outputs = [by_name[name].get_node().input_value(0) for name in results]
-    return ov.Model([ov.op.Result(output) for output in outputs], model.get_parameters())
+    graph_model = reader.load(nodes)
+    # Otherwise every unused tensor would be a result, in an order of OpenVINO's own.
+    graph_model.override_all_outputs([graph_model.get_place_by_tensor_name(n) for n in results])
+    return reader.convert(graph_model)
 
 
 @cache

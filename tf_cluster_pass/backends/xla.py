@@ -11,16 +11,22 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_cluster_pass.analysis import kernels
 from tf_cluster_pass.analysis.kernels import Kernel, find_kernel, has_kernels_for
+from tf_cluster_pass.backends.call import private_session
 from tf_cluster_pass.backends.interface import Backend, ClusterGraph, Executable, Operation
 from tf_cluster_pass.graph.kinds import RESOURCE, KindTable
 from tf_cluster_pass.rewrite.standalone import VARIABLE_DTYPE, VARIABLE_SHAPE
-from tf_cluster_pass.tf_internals import NodeDef, eager_context
+from tf_cluster_pass.tf_internals import GraphDef, NodeDef, eager_context
 
 
 class XlaBackend(Backend):
     def __init__(self) -> None:
         self._kinds = KindTable({})
+        # XLA registers its kernels only when TensorFlow first runs a graph.
+        with private_session(GraphDef(node=[NodeDef(name="nothing", op="NoOp")])) as session:
+            session.run("nothing")
+        kernels._registered.cache_clear()
 
     def refusal(self, operation: Operation) -> str | None:
         if operation.device_type not in ("CPU", "GPU"):
@@ -42,6 +48,8 @@ class XlaBackend(Backend):
         is_variable = {name: nodes[name].attr["dtype"].type == RESOURCE for name in cluster.inputs}
         names = [name for name in cluster.inputs if not is_variable[name]]
         with eager_context.eager_mode(), tf.device("CPU:0"):
+            for callee in cluster.graph_def.library.function:
+                eager_context.context().add_function_def(callee)
             variables = {name: _zeros(nodes[name]) for name in cluster.inputs if is_variable[name]}
 
             def body(*inputs: tf.Tensor) -> Any:

@@ -130,7 +130,7 @@ def _open(
         process_model(model, replace(settings, backend=row.backend))
         used = list(cluster_backends(model.meta_graphs[0]).values())
         row.engines = ", ".join(f"{used.count(name)} {name}" for name in sorted(set(used)))
-        stack.callback(swap_in_engines(model.meta_graphs[0], settings).by_token.clear)
+        stack.callback(swap_in_engines(model.meta_graphs[0], settings).close)
     return partial(example.on, stack.enter_context(open_model_for(model, [example.entry])))
 
 

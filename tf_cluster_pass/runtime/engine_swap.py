@@ -14,14 +14,13 @@ from absl import logging
 from tf_cluster_pass.backends import registry
 from tf_cluster_pass.device_names import parse_device
 from tf_cluster_pass.errors import ClusterPassError
-from tf_cluster_pass.graph.read import functions_of
 from tf_cluster_pass.rewrite import callbacks
 from tf_cluster_pass.rewrite.encapsulate.expand import drop_uncalled
 from tf_cluster_pass.rewrite.standalone import standalone
 from tf_cluster_pass.runtime.engine_runner import EngineRunner
 from tf_cluster_pass.runtime.live_pause import paused
 from tf_cluster_pass.settings import Settings
-from tf_cluster_pass.tf_internals import GraphDef, script_ops
+from tf_cluster_pass.tf_internals import GraphDef, eager_context, script_ops
 
 _HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
 # TensorFlow turns these into its own errors, and any other exception into UnknownError.
@@ -38,6 +37,9 @@ class Engines:
 
     def __init__(self) -> None:
         self.by_token: dict[str, _Callback] = {}
+
+    def close(self) -> None:
+        self.by_token.clear()
 
     @property
     def runners(self) -> list[EngineRunner]:
@@ -111,8 +113,8 @@ def _gradient(op: Any, *output_gradients: Any) -> list[Any]:
     """TensorFlow computes the cluster again, and differentiates that."""
     arguments = script_ops._py_funcs.get(op.get_attr("token").decode()).arguments
     # The loaded function, and not the saved one, has the names of its custom gradients.
-    library = functions_of(op.graph.as_graph_def())
-    graph = standalone(library[op.get_attr(callbacks.FUNCTION).name], library).pure()
+    function = eager_context.context().get_function_def(op.get_attr(callbacks.FUNCTION).name)
+    graph = standalone(function, {}).pure()
     inputs = [tf.identity(tensor) for tensor in op.inputs]
     values = dict(zip((*arguments.data, *arguments.weights), inputs, strict=False))
     if arguments.packed:

@@ -103,7 +103,7 @@ def _prepare(
     apply_backends(Plan(program, settings, None, {}, [Cluster(0, MAIN, members, "", backend)]))
     engines = swap_in(graph_def, settings, is_live=True, is_quiet=True)
     session = private_session(graph_def)
-    sessions.callback(engines.by_token.clear)
+    sessions.callback(engines.close)
     sessions.callback(session.close)
     assign(session, {alone.inputs[position]: value for position, value in variables.items()})
     feeds = {f"{alone.inputs[position]}:0": value for position, value in values.items()}

@@ -106,7 +106,7 @@ class Rehearsal:
         engines = swap_in(meta_graph.graph_def, plan.settings, is_live=is_live, is_quiet=True)
         with self._open(meta_graph) as runner:
             yield runner
-        engines.by_token.clear()
+        engines.close()
 
     def _variant(self, backends: Mapping[int, str]) -> MetaGraphDef:
         """A copy has its nodes in the same order, so the plan holds for it too."""

@@ -33,6 +33,7 @@ from tf_cluster_pass.runtime.tuning.contest import Sample, time_cluster
 from tf_cluster_pass.runtime.tuning.rehearsal import Rehearsal
 from tf_cluster_pass.runtime.workload import Example
 
+_WEIGHTS = ("Const", "ReadVariableOp")  # refused only for the sake of their users
 _CLUSTER_MARGIN = 0.95
 _MODEL_MARGIN = 0.98
 _CLUSTERS_SHARE = 0.75  # of the time budget; the rest is for the whole model
@@ -147,7 +148,8 @@ class _Tuner:
                 self._refusals[name, graph.name] = offers[name].refusals(graph, devices)
             refusals = self._refusals[name, graph.name]
             if refused := [node for node in cluster.nodes if node in refusals]:
-                yield name, f"{graph.ops[refused[0]]}: {refusals[refused[0]]}"
+                node = min(refused, key=lambda node: graph.ops[node] in _WEIGHTS)
+                yield name, f"{graph.ops[node]}: {refusals[node]}"
             elif self._is_past(_CLUSTERS_SHARE):
                 yield name, "tuning ran out of time (tuning_seconds)"
             else:
