@@ -26,7 +26,7 @@ class XlaBackend(Backend):
         # XLA registers its kernels only when TensorFlow first runs a graph.
         with private_session(GraphDef(node=[NodeDef(name="nothing", op="NoOp")])) as session:
             session.run("nothing")
-        kernels._registered.cache_clear()
+        kernels.forget_kernels()
 
     def refusal(self, operation: Operation) -> str | None:
         if operation.device_type not in ("CPU", "GPU"):
