@@ -59,13 +59,13 @@ def rewritten_graph(seed, options, folder):
 def live_session(seed, options, folder):
     graph_def = as_graph(seed)
     expected = run_graph(graph_def)
-    with tcp.enabled(strict=True, **options):
+    with tcp.enable(strict=True, **options):
         return expected, run_graph(graph_def)
 
 
 def live_function(seed, options, folder):
     expected = run_function(traced(RandomProgram(seed)))
-    with tcp.enabled(strict=True, **options):
+    with tcp.enable(strict=True, **options):
         return expected, run_function(traced(RandomProgram(seed)))
 
 

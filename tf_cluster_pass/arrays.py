@@ -40,7 +40,7 @@ def intern(values: Iterable[Value]) -> tuple[IntArray, list[Value]]:
 def distinct(values: IntArray) -> IntArray:
     """As np.unique, which from NumPy 2.3 on hashes, and is many times slower than sorting."""
     ordered = np.sort(values)
-    return ordered[np.diff(ordered, prepend=ordered[:1] - 1) != 0]
+    return ints(ordered[np.diff(ordered, prepend=ordered[:1] - 1) != 0])
 
 
 def joint_labels(first: IntArray, *others: IntArray) -> IntArray:

@@ -34,7 +34,7 @@ from tensorflow.python.grappler import item as grappler_item
 from tensorflow.python.grappler import tf_optimizer
 from tensorflow.python.ops import script_ops
 from tensorflow.python.saved_model import load as saved_model_load
-from tensorflow.python.saved_model import pywrap_saved_model
+from tensorflow.python.saved_model import loader_impl, pywrap_saved_model
 
 __all__ = [
     "AssetFileDef",
@@ -67,6 +67,7 @@ __all__ = [
     "grappler_cluster",
     "grappler_item",
     "kernels",
+    "loader_impl",
     "op_def_registry",
     "pywrap_saved_model",
     "pywrap_tf_session",

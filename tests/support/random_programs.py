@@ -74,10 +74,11 @@ def _step(draw, variables, depth):
     )
 
     def update(a, b, flags, choice):
-        with tf.control_dependencies([a]):
+        change = 0.1 * tf.tanh(a[0])
+        with tf.control_dependencies([change]):  # one on `a` is dropped if `a` is an argument
             before = state.read_value()
         with tf.control_dependencies([before]):
-            return a + before - 2.0 * state.assign_add(0.1 * tf.tanh(a[0]))
+            return a + before - 2.0 * state.assign_add(change)
 
     if kind == "nested":
         return _nested(draw, variables, depth + 1)

@@ -35,6 +35,11 @@ def has_kernels_for(device_type: str) -> bool:
     return device_type in _registered("MatMul")
 
 
+def forget_kernels() -> None:
+    """Call this when the registry has grown, as it does when XLA first starts."""
+    _registered.cache_clear()
+
+
 @cache
 def _registered(op: str) -> dict[str, list[Constraints]]:
     by_device: dict[str, list[Constraints]] = {}
