@@ -15,8 +15,9 @@ PROGRAM = [sys.executable, "-m", "tf_cluster_pass"]
 
 
 @pytest.fixture(autouse=True)
-def default_log_level(monkeypatch):
+def plain_environment(monkeypatch):
     monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL")
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
 
 
 def python(script):
@@ -56,6 +57,14 @@ def test_a_closed_pipe_ends_quietly():
     done = subprocess.run([*PROGRAM, "devices"], stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (done.returncode, done.stderr) == (141, b"")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_behind_standard_output_is_an_error_in_words():
+    done = in_a_command("os.dup2(os.open('/dev/full', os.O_WRONLY), 1); commands.show('table')")
+    assert done.returncode == 2
+    assert done.stderr.splitlines()[0].startswith("Cannot write to standard output")
+    assert len(done.stderr.splitlines()) == 2
 
 
 def in_a_command(statement):

@@ -66,6 +66,7 @@ def test_a_cycle_gives_the_blocking_path(g):
         text = why(g, *names)
         assert "PATHEXISTS" in text
         assert "a (Neg) -> u (BesselJ0) -> b (AddV2)" in text
+        assert "Take BesselJ0 out of --disabled-ops" in text
 
 
 def test_a_cycle_through_a_loop_names_the_loop(g):

@@ -5,7 +5,6 @@ Nothing here imports TensorFlow before a command needs it, so --help and usage e
 
 from __future__ import annotations
 
-import os
 import sys
 import traceback
 from collections.abc import Sequence
@@ -26,14 +25,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status. docs/errors.md lists them."""
     try:
         status = _run(argv)
-        if sys.stdout is not None:
-            sys.stdout.flush()
+        terminal.show("", end="")  # what is still buffered may fail too
+    except ClusterPassError as error:
+        print(printable_lines(str(error)), file=sys.stderr)
+        return error.exit_status
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return INTERRUPTED
     except BrokenPipeError:
-        # Python flushes once more as it exits, and would complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        terminal.abandon_output()
         return PIPE_CLOSED
     return status
 
@@ -43,14 +43,10 @@ def _run(argv: Sequence[str] | None) -> int:
         command, arguments = parse_arguments(argv)
     except SystemExit as stop:  # argparse has printed the help, the version or a usage error
         return int(stop.code or 0)
-    try:
-        if command == "run":
-            return commands.run(**arguments)  # the terminal and any exception are the script's own
-        with terminal.prepared():
-            return _guarded(command, arguments)
-    except ClusterPassError as error:
-        print(printable_lines(str(error)), file=sys.stderr)
-        return error.exit_status
+    if command == "run":
+        return commands.run(**arguments)  # the terminal is the script's own
+    with terminal.prepared():
+        return _guarded(command, arguments)
 
 
 def _guarded(command: str, arguments: dict[str, object]) -> int:

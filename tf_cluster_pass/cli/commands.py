@@ -7,10 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from tf_cluster_pass import progress
+from tf_cluster_pass.cli.terminal import show
 from tf_cluster_pass.config import values
 from tf_cluster_pass.errors import DoesNotFitError
 from tf_cluster_pass.reporting.summary import device_list, summary
-from tf_cluster_pass.reporting.text import printable, printable_lines
+from tf_cluster_pass.reporting.text import printable
 from tf_cluster_pass.runtime.ngraph import resolve_settings
 from tf_cluster_pass.units import parse_size
 
@@ -24,7 +25,7 @@ def plan(**flags: Any) -> int:
     _start_tensorflow()
     from tf_cluster_pass import api
 
-    print(summary(api.plan(**flags, spelled_as_flags=True)))
+    show(summary(api.plan(**flags, spelled_as_flags=True)))
     return DONE
 
 
@@ -32,8 +33,8 @@ def rewrite(**flags: Any) -> int:
     _start_tensorflow()
     from tf_cluster_pass import api
 
-    print(summary(api.rewrite(**flags, spelled_as_flags=True), splits=False))
-    print(printable(f"Wrote {', '.join(flags[name] for name in _OUTPUT_FLAGS if flags[name])}"))
+    show(summary(api.rewrite(**flags, spelled_as_flags=True), splits=False))
+    show(printable(f"Wrote {', '.join(flags[name] for name in _OUTPUT_FLAGS if flags[name])}"))
     return DONE
 
 
@@ -42,7 +43,7 @@ def verify(**flags: Any) -> int:
     from tf_cluster_pass import api
 
     result = api.verify(**flags, spelled_as_flags=True)
-    print(printable_lines(str(result)))
+    show(str(result))
     return DONE if result.is_same else DIFFERENT
 
 
@@ -51,10 +52,10 @@ def explain(**flags: Any) -> int:
     from tf_cluster_pass import api
 
     try:
-        print(api.explain(**flags, spelled_as_flags=True))
+        show(api.explain(**flags, spelled_as_flags=True))
     except DoesNotFitError as error:
         if error.report is not None:
-            print(api.explain(error.report, flags["node"], flags["other"]), flush=True)
+            show(api.explain(error.report, flags["node"], flags["other"]))
         raise
     return DONE
 
@@ -63,7 +64,7 @@ def devices(**flags: Any) -> int:
     _start_tensorflow()
     from tf_cluster_pass import api
 
-    print(device_list(api.devices(**flags, spelled_as_flags=True)))
+    show(device_list(api.devices(**flags, spelled_as_flags=True)))
     return DONE
 
 
@@ -72,7 +73,7 @@ def bench(model: str, **flags: Any) -> int:
     from tf_cluster_pass.runtime import bench
 
     result = bench.bench(model, resolve_settings(**flags, spelled_as_flags=True))
-    print(printable_lines(str(result)))
+    show(str(result))
     return DONE
 
 

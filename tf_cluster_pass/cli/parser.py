@@ -133,7 +133,12 @@ def _add_arguments(parser: _Parser, command: str) -> None:
         add("node", metavar="NODE", help="a node's name, or NAME@GRAPH for one in a given graph")
         add("other", metavar="NODE", nargs="?", help="a second node")
     elif command == "run":
-        add("script", metavar="SCRIPT.py", nargs=argparse.REMAINDER, help="and its arguments")
+        add(
+            "script",
+            metavar="SCRIPT.py",
+            nargs=argparse.REMAINDER,
+            help="a script, and its arguments",
+        )
         add("-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments")
     elif command == "worker":
         add(

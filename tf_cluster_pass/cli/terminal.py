@@ -15,11 +15,30 @@ from pathlib import Path
 from absl import logging as absl_logging
 
 from tf_cluster_pass.cli import noise
+from tf_cluster_pass.errors import BadInputError
 from tf_cluster_pass.reporting.text import printable_lines
 
 _STDERR = 2
 _DRAIN_SECONDS = 2.0
 _CHATTY_PACKAGES = ("tensorflow", "keras", "tf_keras")
+
+
+def show(text: str, end: str = "\n") -> None:
+    try:
+        if sys.stdout is not None and not sys.stdout.closed:  # a script may have closed it
+            print(printable_lines(text), end=end, flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        abandon_output()
+        raise BadInputError(
+            f"Cannot write to standard output: {error.strerror}.", hint="send it somewhere else."
+        ) from None
+
+
+def abandon_output() -> None:
+    """Python flushes once more as it exits, and would complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @contextmanager

@@ -37,7 +37,7 @@ _EDGE_WORDS: dict[int, tuple[str, str]] = {
     ),
     report_pb2.PATHEXISTS: (
         "merging would close a cycle",
-        "They can merge only once the nodes on the other route can join them.",
+        "They can merge only once the nodes on the blocking path can join them.",
     ),
     report_pb2.DEVICE: (
         "the two sides are on different devices",

@@ -103,7 +103,7 @@ def _causes(
     refused = [e for e in outline.graph.edges if e.reason in reasons.SPLITTING_EDGE_REASONS]
     for edge in refused:
         if {edge.source, edge.target} == {first.name, second.name}:
-            yield _refused_edge(report, outline, edge)
+            yield from _refused_edge(report, outline, edge)
     # A cluster's condition may be narrower than that of a constant in it.
     clusters = [outline.units[end].cluster for end in ends]
     conditions = [(c or node).predicate for c, node in zip(clusters, (first, second), strict=True)]
@@ -116,7 +116,7 @@ def _causes(
     crossing = [e for e in refused if (unit_of[e.source], unit_of[e.target]) in borders]
     crossing.sort(key=lambda edge: (edge.source_output >= 0, edge.bytes))
     for edge in {edge.reason: edge for edge in crossing}.values():  # the largest for each reason
-        yield _refused_edge(report, outline, edge)
+        yield from _refused_edge(report, outline, edge)
     yield from _left_out(outline, [*ends, *route], small=True)
 
 
@@ -132,18 +132,25 @@ def _left_out(outline: Outline, units: Sequence[int], *, small: bool) -> Iterato
             yield _Cause(kind, [line], reasons.left_out_remedy(group))
 
 
-def _refused_edge(report: Report, outline: Outline, edge: EdgeReport) -> _Cause:
+def _refused_edge(report: Report, outline: Outline, edge: EdgeReport) -> Iterator[_Cause]:
     source, target = outline.nodes[edge.source], outline.nodes[edge.target]
     if edge.reason == report_pb2.DEADNESS:
-        return _deadness(edge.source, edge.source_predicate, edge.target, edge.target_predicate)
-    if edge.reason == report_pb2.DEVICE:
-        return _other_device(report, source, target, edge.bytes)
+        yield _deadness(edge.source, edge.source_predicate, edge.target, edge.target_predicate)
+    elif edge.reason == report_pb2.DEVICE:
+        yield _other_device(report, source, target, edge.bytes)
+    else:
+        yield _plain_refusal(outline, edge)
+        on_path = [outline.unit_of[stop] for stop in edge.path if stop in outline.nodes]
+        yield from _left_out(outline, on_path, small=False)
+
+
+def _plain_refusal(outline: Outline, edge: EdgeReport) -> _Cause:
     name = report_pb2.EdgeReason.Name(edge.reason)
     lines = [f"At {edge.source} -> {edge.target}, {reasons.edge_words(edge.reason)} ({name})."]
     # A stop may also be a whole loop, or "..." for stops that were skipped.
     path = [label_of(outline.nodes[stop]) if stop in outline.nodes else stop for stop in edge.path]
     if edge.reason == report_pb2.PATHEXISTS and path:
-        lines.append(f"The other path leaves the one and comes back to the other: {_path(path)}")
+        lines.append(f"The blocking path: {_path(path)}")
     elif edge.reason == report_pb2.STATICINPUT and path:
         lines.append(f"{path[0]} computes a static input of {path[-1]} while the model runs.")
     return _Cause((edge.reason, ""), lines, reasons.edge_remedy(edge.reason))

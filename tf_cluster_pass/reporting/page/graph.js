@@ -136,6 +136,11 @@ function showGraphs(onSelect) {
     const { x, y, width, height } = drawing.getBBox();
     bounds = { width: width + 2 * MARGIN, height: height + 2 * MARGIN };
     fill(drawing, { viewBox: [x - MARGIN, y - MARGIN, bounds.width, bounds.height].join(" ") });
+    const devices = new Set(boxes.map((box) => box.device));
+    byId("legend").replaceChildren(
+      ...[...colours.keys()].filter((name) => name && devices.has(name)).map(deviceLabel),
+      html("span", { class: "faint" }, "Dashed boxes are in no cluster. Bold arrows cross devices."),
+    );
     byId("graph-note").textContent = boxes.length ? note : "This graph has only variables, constants and unused nodes.";
     byId("graph-back").hidden = trail.length < 2;
     choice.value = trail.findLast((index) => index < data.graphs.length);
@@ -151,9 +156,5 @@ function showGraphs(onSelect) {
   byId("zoom-in").onclick = () => zoom(scale * 1.25);
   byId("zoom-out").onclick = () => zoom(scale / 1.25);
   byId("zoom-fit").onclick = () => zoom(fittingScale());
-  byId("legend").append(
-    ...[...colours.keys()].filter(Boolean).map(deviceLabel),
-    html("span", { class: "faint" }, "Dashed boxes are in no cluster. Bold arrows cross devices."),
-  );
   if (data.graphs.length) open([0]);
 }
