@@ -22,7 +22,9 @@ class RandomProgram:
         with tf.Graph().as_default() as graph:
             self.variables = [tf.Variable(example(3, 3) / (2 + index)) for index in range(4)]
             x = tf1.placeholder(tf.float32, [3, 3], name="x")
-            tf.identity(tf.function(lambda value: self.block(value, 2), autograph=False)(x), "y")
+            value = tf.function(self.block, autograph=False)(x, 2)
+            with tf.control_dependencies([value]):  # without this, Grappler keeps the call
+                tf.identity(value, "y")
             tf1.global_variables_initializer()
         self.graph_def = graph.as_graph_def()
 
@@ -86,4 +88,4 @@ def test_scattered_program_gives_the_same_result(seed, monkeypatch):
     value, ran = run_traced(scattered, "y", feeds, ["init", "y"], grappler=True)
     expected, _ = run_traced(graph_def, "y", feeds, ["init", "y"], grappler=True)
     np.testing.assert_allclose(value, expected, atol=1e-5)
-    assert len(set(ran.values())) > 1
+    assert len({device for name, device in ran.items() if "Call/" in name}) > 1

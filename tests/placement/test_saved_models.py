@@ -173,6 +173,26 @@ def test_device_of_a_call_holds_for_its_body(tmp_path):
     assert matmul_devices(run_in_session(tmp_path, X)[1]) == {"CPU:1"}
 
 
+def test_device_left_on_a_training_op_does_not_tie_down_its_variable(tmp_path):
+    model = tf.Module()
+    model.weight = tf.Variable(example(SIZE, SIZE))
+
+    def train():
+        with tf.device("/device:GPU:0"):
+            model.weight.assign_add(ones, read_value=False)
+
+    ones = tf.ones([SIZE, SIZE])
+    model.train = tf.function(train, input_signature=[])
+    serve = tf.function(lambda x: x @ model.weight, input_signature=[SPEC])
+    tf.saved_model.save(model, str(tmp_path), serve)
+    result = place_saved(tmp_path, cpus(0, 8))
+    assert "/device:GPU:0" in str(result.graph_def.library)
+    loaded = tf.saved_model.load(str(tmp_path), options=ON_THEIR_DEVICES)
+    loaded.train()
+    assert loaded.weight.device.endswith("CPU:1")
+    np.testing.assert_array_equal(loaded.weight, model.weight + 1)
+
+
 def test_loop_on_one_device_gets_it_and_a_split_one_gets_none(tmp_path):
     save(tmp_path, looped)
     meta_graph = read_saved(tmp_path).meta_graphs[0]

@@ -26,7 +26,7 @@ from tf_cluster_pass.analysis.kernels import has_kernels_for
 from tf_cluster_pass.arrays import BoolArray, IntArray, indices, ints, mask_of
 from tf_cluster_pass.errors import BadInputError
 from tf_cluster_pass.graph import ops
-from tf_cluster_pass.graph.kinds import Kind
+from tf_cluster_pass.graph.kinds import RESOURCE, Kind
 from tf_cluster_pass.placement import mobility
 from tf_cluster_pass.placement.devices import HOST, Device, host_device
 from tf_cluster_pass.placement.groups import Groups
@@ -50,13 +50,20 @@ class Choices:
 
 
 def find_choices(
-    sites: Sites, groups: Groups, is_counted: BoolArray, listed: list[Device], settings: Settings
+    sites: Sites, groups: Groups, is_run: BoolArray, listed: list[Device], settings: Settings
 ) -> Choices:
-    """`is_counted` marks the groups that the memory plan holds."""
+    """`is_run` marks the sites that the memory plan holds."""
     has_host = any(device.name == HOST for device in listed)
     devices = listed if has_host else [*listed, host_device(settings)]
     rules = _Rules(sites, groups, devices)
-    pins = model_pins(sites)
+    is_counted = groups.holding(is_run)
+    has_variable = groups.holding(sites.where(lambda kind: kind.op in ops.VARIABLES))
+    # TensorFlow moves an op to its variable whatever device the op asks for. Keras 2 leaves such
+    # devices in its training functions, and they must not tie down what is served.
+    yields = sites.where(lambda kind: RESOURCE in kind.inputs) & has_variable[groups.of_site]
+    yields &= ~is_run & ~groups.is_spanning
+    yields[sites.span(sites.program.main)] = False
+    pins = model_pins(sites).without(yields)
     is_pinned = pins.first_by_group(groups) != NO_PIN
     is_unknown = groups.holding(sites.where(lambda kind: kind.definition is None))
     stays = groups.holding(mobility.staying_sites(sites, groups))
@@ -82,7 +89,6 @@ def find_choices(
     rules.warn(is_on_host & is_counted & ~is_fixed & ~is_pinned, _ON_HOST)
     rules.warn(is_on_host & is_counted & ~is_fixed & is_pinned, _PINNED_TO_HOST)
     # A variable needs its device written out even so: a loader would choose one of its own.
-    has_variable = groups.holding(sites.where(lambda kind: kind.op in ops.VARIABLES))
     is_written = ~is_fixed & (has_variable | ~stays)
     warnings = [*_unchecked_types(listed), *rules.warnings]
     is_free = ~(is_fixed | stays | is_pinned | is_sent)

@@ -36,7 +36,7 @@ def join_companions(
     weight = np.concatenate([view_weight, trace.use_weight[is_tied]])
     heaviest_first = np.argsort(-trace.weight_bytes[weight], kind="stable")
     idle, neighbour = _idle_ops(trace, op_group)
-    folded, reader = _weight_arithmetic(trace) if eagerly else (ints([]), ints([]))
+    folded, reader = _weight_arithmetic(trace, op_group) if eagerly else (ints([]), ints([]))
     left = np.concatenate([op[heaviest_first], folded, idle])
     right = np.concatenate([trace.weight_op[weight[heaviest_first]], reader, neighbour])
     label = _merged(allowed, op_group[left], op_group[right])
@@ -51,7 +51,7 @@ def _views(trace: Trace) -> tuple[IntArray, IntArray]:
     return op[is_single], weight[is_single]
 
 
-def _weight_arithmetic(trace: Trace) -> tuple[IntArray, IntArray]:
+def _weight_arithmetic(trace: Trace, op_group: IntArray) -> tuple[IntArray, IntArray]:
     """Small ops on weights alone, such as a batch norm's scale, each with its first reader."""
     producer = trace.tensor_op[trace.read_tensor]
     is_small = trace.op_floor_bytes <= SMALL_CONSTANT_BYTES
@@ -63,6 +63,9 @@ def _weight_arithmetic(trace: Trace) -> tuple[IntArray, IntArray]:
         is_fixed |= is_small & (varying == 0)
     op, first_read = np.unique(producer, return_index=True)
     is_tied = is_fixed[op] & ~is_fixed[producer].all()  # a model of nothing else is still split
+    # A shared weight's many reads sit with it, and would glue their readers together.
+    with_weight = np.concatenate([trace.weight_op, _views(trace)[0]])
+    is_tied &= ~np.isin(op_group[op], op_group[with_weight])
     return op[is_tied], trace.read_op[first_read[is_tied]]
 
 

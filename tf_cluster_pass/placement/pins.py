@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import translate
 
 import numpy as np
@@ -28,6 +28,10 @@ class Pins:
     site: IntArray
     name: IntArray
     own: IntArray  # by site: the name that it asks for itself, not through a caller, or NO_PIN
+
+    def without(self, sites: BoolArray) -> Pins:
+        """These sites keep their own pins, but bind no group by them."""
+        return replace(self, site=self.site[~sites[self.site]], name=self.name[~sites[self.site]])
 
     def admitted(self, devices: Sequence[Device]) -> BoolArray:
         """[name, device], with a last row for NO_PIN that admits every device."""

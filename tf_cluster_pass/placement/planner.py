@@ -48,7 +48,7 @@ def place(
         groups = find_groups(sites)
         op_site = sites.of_ops(trace)
         op_group = groups.of_site[op_site]
-        choices = find_choices(sites, groups, mask_of(groups.count, op_group), listed, settings)
+        choices = find_choices(sites, groups, mask_of(len(sites), op_site), listed, settings)
         if len(listed) == 1 and not settings.devices and listed[0].parsed.is_local:
             # There was no choice to make, and the model may move on to a machine that has one.
             choices = replace(choices, is_written=choices.is_written & program.is_live)

@@ -29,6 +29,8 @@ class Requests:
         pins = choices.pins
         names = np.array([*(device.name for device in choices.devices), ""], dtype=object)
         pin_names = np.array([*map(str, pins.names), ""], dtype=object)
+        admitted = pins.admitted(choices.devices)
+        self._device[~admitted[pins.own, self._device]] = _LEFT_ALONE
         pin = np.where(pins.own != NO_PIN, pins.own, pins.first_by_group(groups)[groups.of_site])
         labels = np.where(self._device == _LEFT_ALONE, pin_names[pin], names[self._device])
         is_kept = (labels == pin_names[pins.own]) | sites.where(lambda k: k.definition is None)
