@@ -23,7 +23,7 @@ class RandomProgram:
             self.variables = [tf.Variable(example(3, 3) / (2 + index)) for index in range(4)]
             x = tf1.placeholder(tf.float32, [3, 3], name="x")
             value = tf.function(self.block, autograph=False)(x, 2)
-            with tf.control_dependencies([value]):  # without this, Grappler keeps the call
+            with tf.control_dependencies([tf.group(value)]):  # or Grappler keeps the call
                 tf.identity(value, "y")
             tf1.global_variables_initializer()
         self.graph_def = graph.as_graph_def()

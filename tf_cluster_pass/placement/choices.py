@@ -175,7 +175,7 @@ class _Rules:
         self.narrow(tasks.admitted(self._devices)[first], is_stranded)
         self.leave_to_tensorflow(is_stranded)
         if not self._sites.program.is_live:  # there, the devices are TensorFlow's own choice
-            self._warn_of_stranded(pins, is_stranded, indices(~admitted.any(axis=1)))
+            self._warn_of_stranded(pins, is_stranded, indices(admitted.sum(axis=1) == 0))
         return is_stranded
 
     def _warn_of_stranded(self, pins: Pins, is_stranded: BoolArray, missing: list[int]) -> None:

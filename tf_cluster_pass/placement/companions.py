@@ -89,7 +89,7 @@ def _idle_ops(trace: Trace, op_group: IntArray) -> tuple[IntArray, IntArray]:
 def _merged(allowed: BoolArray, left: IntArray, right: IntArray) -> IntArray:
     """Joins the pairs of groups in order, except where no device would be left."""
     label = components(len(allowed), left, right)
-    is_doubtful = ~_common(allowed, label).any(axis=1)[label[left]]
+    is_doubtful = np.asarray(~_common(allowed, label)[label[left]].any(axis=1))
     if not is_doubtful.any():
         return label
     is_kept = ~is_doubtful

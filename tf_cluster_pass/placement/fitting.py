@@ -69,7 +69,7 @@ class Fitter:
         self._op_group, self._choices, self._settings = op_group, choices, settings
         self._engine_weight_copies = engine_weight_copies
         self.listed = choices.devices[: choices.listed_count]
-        self._is_on_host = ~choices.allowed[:, : len(self.listed)].any(axis=1)[op_group]
+        self._is_on_host = choices.allowed[:, : len(self.listed)].sum(axis=1)[op_group] == 0
         self.devices: Sequence[Device] = choices.devices if self._is_on_host.any() else self.listed
         self._allowed = choices.allowed[:, : len(self.devices)]
         self._gpus = [index for index, device in enumerate(self.devices) if device.type == "GPU"]
@@ -157,7 +157,7 @@ class Fitter:
         """What each op needs on any device. Proofs rest on it, so it must never be too high."""
         floor = trace.op_floor_bytes - (trace.op_scratch_bytes if self._gpus else 0)
         calls = self._settings.concurrency
-        return np.minimum(floor, _MAX_BYTES // calls) * calls
+        return ints(np.minimum(floor, _MAX_BYTES // calls) * calls)
 
     def _tensors(self, trace: Trace) -> Tensors:
         is_local = all(device.parsed.is_local for device in self.devices)

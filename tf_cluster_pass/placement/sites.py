@@ -40,7 +40,8 @@ class Sites:
         return slice(self.start[graph.name], self.start[graph.name] + len(graph))
 
     def where(self, test: Callable[[Kind], object]) -> BoolArray:
-        return np.array([bool(test(kind)) for kind in self._kinds], dtype=np.bool_)[self._kind_of]
+        passes: BoolArray = np.array([bool(test(kind)) for kind in self._kinds], dtype=np.bool_)
+        return passes[self._kind_of]
 
     def of_ops(self, trace: Trace) -> IntArray:
         """The site of each op."""
