@@ -15,19 +15,21 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from absl import logging
 
 from tf_cluster_pass.backends.registry import engines_for
 from tf_cluster_pass.errors import BadInputError, DoesNotFitError
+from tf_cluster_pass.formats.config_file import read_config
 from tf_cluster_pass.runtime import ngraph
 from tf_cluster_pass.runtime.live_pause import is_paused, paused
 from tf_cluster_pass.runtime.native import UnavailableError
 from tf_cluster_pass.runtime.plugin import Item, Plugin
 
 if TYPE_CHECKING:
-    from tf_cluster_pass.reporting import Report
+    from tf_cluster_pass.protos.report_pb2 import Report
     from tf_cluster_pass.tf_internals import ConfigProto
 
 MAX_REPORTS = 32
@@ -108,12 +110,13 @@ def update_config(config: ConfigProto) -> ConfigProto:
 
 
 def lasting_options(config: Any = None, **options: Any) -> dict[str, Any]:
-    """The options, checked, and in a form that holds after the program changes its folder."""
+    """The options, checked, and in a form that holds when the program's folder or files change."""
     settings = ngraph.resolve_settings(config, **options)
-    options = {"config": config, **options}
-    for keyword in ("config", "dump_dir", "cache_dir"):
-        if isinstance(options.get(keyword), str | os.PathLike):
-            options[keyword] = os.path.abspath(os.path.expanduser(options[keyword]))
+    is_file = isinstance(config, str | os.PathLike)
+    options["config"] = read_config(Path(config).expanduser()) if is_file else config
+    for keyword in ("dump_dir", "cache_dir"):
+        if options.get(keyword) is not None:
+            options[keyword] = getattr(settings, keyword).absolute()
     if options.get("inputs") is not None:
         options["inputs"] = settings.inputs
     return options

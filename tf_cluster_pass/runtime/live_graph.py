@@ -18,7 +18,7 @@ from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.calls import has_flag
 from tf_cluster_pass.graph.read import read_graph
 from tf_cluster_pass.graph.view import Graph, Tensor
-from tf_cluster_pass.reporting import Report
+from tf_cluster_pass.protos.report_pb2 import Report
 from tf_cluster_pass.rewrite.failing import make_fail
 from tf_cluster_pass.rewrite.loosen import devices_loosened
 from tf_cluster_pass.runtime import live_devices

@@ -14,6 +14,8 @@ from ctypes import POINTER, addressof, byref, c_bool, c_char_p, c_int, c_int32, 
 from pathlib import Path
 from typing import Any
 
+from tf_cluster_pass.runtime.callbacks import keep_forever
+
 _LIBRARY = "libtensorflow_cc.so.2"
 _ABORTED = 10  # to Grappler: "nothing to do". Any other failure is logged as an error.
 _MAX_NAME_BYTES = 2**16
@@ -99,11 +101,6 @@ _InitFunction = ctypes.CFUNCTYPE(None, POINTER(_Registration), c_void_p)
 
 class UnavailableError(Exception):
     """This build of TensorFlow cannot take a plugin from Python."""
-
-
-def keep_forever(thing: object) -> None:
-    """For what TensorFlow points to: it may be used while the interpreter tears modules down."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
 class Grappler:

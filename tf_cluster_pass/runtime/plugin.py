@@ -10,23 +10,21 @@ exception may leave a callback, because TensorFlow would then run an empty graph
 
 from __future__ import annotations
 
-import atexit
-import ctypes
 import itertools
 import sys
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
 from absl import logging
 
 from tf_cluster_pass.errors import ClusterPassError
-from tf_cluster_pass.runtime import native
+from tf_cluster_pass.runtime import callbacks, native
 
 DEVICE_TYPES = ("CPU", "GPU")
 
@@ -60,9 +58,9 @@ class _Visit:
     """What the optimizers of one graph share."""
 
     item: int  # its address
-    calls: Counter[int] = field(default_factory=Counter)  # by optimizer
     is_done: bool = False
     interruption: object = None
+    calls: Counter[int] = field(default_factory=Counter)  # by optimizer
 
 
 class Plugin:
@@ -74,18 +72,17 @@ class Plugin:
         self._visits: dict[
             int, _Visit | int
         ] = {}  # by optimizer; before its first call, its handle
-        self._is_closed = False
         self.taken_types = tuple(filter(self._grappler.has_plugin, DEVICE_TYPES))
         self._next_hook, sys.unraisablehook = sys.unraisablehook, self._on_escape
-        atexit.register(self._close)
-        numbers = itertools.count(1), itertools.count(1)
-        handles = map(self._visits.setdefault, *numbers)
         # Two of the three run no bytecode, so no signal handler can raise inside them.
-        optimizer = native.Optimizer(
-            create=native.CreateFunction(partial(next, handles)),
-            optimize=native.OptimizeFunction(self._optimize),
-            destroy=native.DestroyFunction(self._visits.__delitem__),
+        handles = map(self._visits.setdefault, itertools.count(1), itertools.count(1))
+        self._callbacks = (
+            native.CreateFunction(partial(next, handles)),
+            native.OptimizeFunction(self._optimize),
+            native.DestroyFunction(self._visits.__delitem__),
         )
+        callbacks.after_exit_handlers(self._close)
+        optimizer = native.Optimizer(0, None, *self._callbacks)
         for device_type in DEVICE_TYPES:
             if device_type not in self.taken_types:
                 self._grappler.register(device_type, optimizer)
@@ -93,8 +90,9 @@ class Plugin:
     def _optimize(self, optimizer: int, source: int, item: int, target: int, status: int) -> None:
         try:
             graph = None
-            if not self._is_closed and self._is_on():
-                visit = self._count_call(optimizer, item)
+            if self._is_on():
+                visit = self._visit(optimizer, item)
+                visit.calls[optimizer] += 1
                 if not visit.is_done and self._is_last_call(visit.calls[optimizer], source):
                     visit.is_done = True
                     graph = self._run(source, item, status)
@@ -105,12 +103,10 @@ class Plugin:
         except BaseException as error:
             self._give_up(error, optimizer, item, status)
 
-    def _count_call(self, optimizer: int, item: int) -> _Visit:
-        others = (
-            v for v in list(self._visits.values()) if isinstance(v, _Visit) and v.item == item
-        )
-        visit = self._visits[optimizer] = next(others, None) or _Visit(item)
-        visit.calls[optimizer] += 1
+    def _visit(self, optimizer: int, item: int) -> _Visit:
+        known = (self._visits[optimizer], *self._visits.copy().values())
+        visits = (visit for visit in known if isinstance(visit, _Visit) and visit.item == item)
+        visit = self._visits[optimizer] = next(visits, None) or _Visit(item)
         return visit
 
     def _is_last_call(self, calls: int, source: int) -> bool:
@@ -145,10 +141,11 @@ class Plugin:
         self, error: BaseException, optimizer: int, item: int, status: int, *, reraise: bool = False
     ) -> None:
         self._grappler.decline(status)
-        visit = self._count_call(optimizer, item)
-        visit.is_done = True
+        self._visit(optimizer, item).is_done = True
         if reraise or not isinstance(error, Exception):
-            visit.interruption = _raise_when_released(error)
+            # Grappler releases the record with its optimizer, so the error arrives in the user's
+            # call. It is a new one, because the error's traceback keeps the old one alive.
+            self._visits[optimizer] = _Visit(item, True, callbacks.raise_when_released(error))
             reason = f"It was interrupted ({type(error).__name__})."
         elif isinstance(error, ClusterPassError):
             reason = str(error)
@@ -171,11 +168,15 @@ class Plugin:
         self._give_up(unraisable.exc_value, *arguments, reraise=True)
 
     def _close(self) -> None:
-        """Lets other threads leave Grappler. Python would end them there, and C++ would abort."""
-        self._is_closed = True
+        """Keeps threads that outlive Python out of it, such as those of a tf.data pipeline."""
+        for callback in self._callbacks:
+            callbacks.disconnect(callback)
         deadline = time.monotonic() + _EXIT_WAIT_SECONDS
-        while self._visits and time.monotonic() < deadline:
-            time.sleep(0.01)
+        while time.monotonic() < deadline:
+            time.sleep(0.01)  # also lets in a thread that was already waiting for Python's lock
+            frames = (f for top in sys._current_frames().values() for f, _ in walk_stack(top))
+            if not any(frame.f_code is self._optimize.__code__ for frame in frames):
+                return
 
 
 def _rewrite_options(caller: FrameType | None) -> Any:
@@ -190,15 +191,3 @@ def _rewrite_options(caller: FrameType | None) -> Any:
     kinds = (session, tf.compat.v1.InteractiveSession, eager_context.Context)
     configs = (holder._config for holder in holders if isinstance(holder, kinds))
     return (next(configs, None) or ConfigProto()).graph_options.rewrite_options
-
-
-def _raise_when_released(error: BaseException) -> object:
-    """An object whose release raises `error` in this thread, at its next Python instruction.
-
-    Grappler releases it with its optimizer, so the error arrives in the user's call.
-    """
-    # CPython takes a class, and calls it for the instance.
-    carrier = type(type(error).__name__, (type(error),), {"__new__": lambda _: error})
-    thread = ctypes.c_ulong(threading.get_ident())
-    send = partial(ctypes.pythonapi.PyThreadState_SetAsyncExc, thread, ctypes.py_object(carrier))
-    return type("Interruption", (), {"__del__": staticmethod(send)})()

@@ -13,6 +13,7 @@ import runpy
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any
 
@@ -65,7 +66,7 @@ def _path_runner(path: str) -> Callable[[], object]:
         _set_first_path(absolute)
         return lambda: _run_as_main("__main__", sets_argv=False)
     loader = SourceFileLoader("__main__", absolute)
-    with explained("read", path):
+    with explained("read", Path(path)):
         source = loader.get_data(absolute)
     _set_first_path(os.path.dirname(os.path.realpath(path)))
 
