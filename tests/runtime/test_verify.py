@@ -173,7 +173,7 @@ def test_seeded_inputs_suit_the_ops_that_read_them(tmp_path, out):
             "number": tf.strings.to_number(number),
             "rows": tf.gather([[1.0], [2.0]], ids),
             "branch": tf.cond(flag, lambda: 1.0, lambda: 2.0),
-            "pooled": tf.nn.conv2d(image, tf.ones([40, 40, 1, 1]), 40, "VALID"),
+            "pooled": tf.reshape(image, [-1, 32 * 32]),
         }
 
     text = tf.TensorSpec([], tf.string)

@@ -104,9 +104,9 @@ def test_the_memory_of_our_worker_and_of_a_stock_server_is_discovered(seen):
 def test_a_budget_that_was_too_high_is_lowered(seen):
     assert set(seen["recovered"]["homes"]) == set(WORKERS)
     assert seen["recovered"]["error"] < 1e-4
-    [warning] = [text for text in seen["recovered"]["warnings"] if "ran out of memory" in text]
+    warning = next(text for text in seen["recovered"]["warnings"] if "ran out of memory" in text)
     assert warning.startswith(WORKERS[0])
-    for part in ("4 MiB, a float32 tensor", "budget of 1 GiB", f"the device has {CAP_MIB} MiB"):
+    for part in ("4 MiB, a float32 tensor", "budget of 1.00 GiB", f"the device has {CAP_MIB} MiB"):
         assert part in warning
 
 

@@ -69,7 +69,7 @@ def observe(folder, cluster, second_worker):
     del model
     gc.collect()
 
-    model = tcp.load(big, devices=dict.fromkeys(WORKERS, "1GiB"), batch_size=2)
+    model = tcp.load(big, devices={WORKERS[0]: "1GiB", WORKERS[1]: "60MiB"}, batch_size=2)
     yield "recovered", describe(model) | {"warnings": warnings[:]}
     del model
     gc.collect()

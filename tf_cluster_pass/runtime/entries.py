@@ -11,16 +11,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from tf_cluster_pass.arrays import BoolArray, grouped, indices
+from tf_cluster_pass.arrays import BoolArray, grouped, indices, mask_of
 from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.calls import is_call
 from tf_cluster_pass.graph.kinds import RESOURCE, VARIANT, Kind
 from tf_cluster_pass.graph.program import Program, Step
 from tf_cluster_pass.graph.reach import fed_edges, needed, reached
 from tf_cluster_pass.graph.view import CONTROL, MAIN, Graph, Tensor
+from tf_cluster_pass.tf_internals import types_pb2
 
 _PIPELINE_ENDS = ("IteratorGetNext", "QueueDequeue")
 _SUMMARIES = frozenset({"HistogramSummary", "MergeSummary", "ScalarSummary"})
+_BOOL = types_pb2.DT_BOOL
 _ASSIGNMENTS = frozenset({"Assign", "AssignVariableOp"})
 
 
@@ -58,10 +60,13 @@ def entries_of(program: Program, *, has_fetches: bool = False) -> list[Entry]:
     return entries
 
 
-def one_by_one(main: Graph, entry: Entry) -> list[Entry]:
-    """An entry for each output of a bare graph's entry, so that one cannot fail the rest."""
-    outputs = entry.step.outputs if entry.kind == "graph" else ()
-    return [_entry(main, entry.step, [output]) for output in outputs] if len(outputs) > 1 else []
+def halves(main: Graph, entry: Entry) -> list[Entry]:
+    """A bare graph's entry in two, so that an output that fails does not take the rest along."""
+    outputs = list(entry.step.outputs) if entry.kind == "graph" else []
+    middle = len(outputs) // 2
+    return [
+        _entry(main, entry.step, half) for half in (outputs[:middle], outputs[middle:]) if middle
+    ]
 
 
 def initialisers(main: Graph) -> list[str]:
@@ -84,7 +89,8 @@ def _graph_entries(main: Graph, step: Step, has_fetches: bool) -> list[Entry]:
     outputs = [output for output in step.outputs if output not in step.inputs.values()]
     if not has_fetches:
         is_unsafe = _after(main, step, main.where(_reaches_outside))
-        outputs = [output for output in outputs if not is_unsafe[output.node]]
+        is_left_out = is_unsafe | _is_stray(main)
+        outputs = [output for output in outputs if not is_left_out[output.node]]
     has_effect = _after(main, step, main.where(lambda kind: kind.has_lasting_effect))
     reads = [output for output in outputs if not has_effect[output.node]]
     writes = [output for output in outputs if has_effect[output.node]]
@@ -105,6 +111,14 @@ def _pipeline_feeds(main: Graph, step: Step) -> dict[str, Tensor]:
         for slot in range(len(main.kind(node).outputs))
     ]
     return {main.tensor_name(tensor): tensor for tensor in tensors if tensor not in fed}
+
+
+def _is_stray(main: Graph) -> BoolArray:
+    """Ends that nobody fetches: constants, and the unused sides of a cond's pivots."""
+    is_switch = main.is_op(ops.SWITCHES)
+    follows_switch = mask_of(len(main), main.target[is_switch[main.source]].tolist())
+    is_pivot = main.where(lambda kind: kind.op == "Identity" and kind.outputs == (_BOOL,))
+    return main.is_op(ops.CONSTANTS) | is_switch | (follows_switch & is_pivot)
 
 
 def _reaches_outside(kind: Kind) -> bool:

@@ -122,6 +122,13 @@ def _declared_shape(program: Program, step: Step, name: str) -> tf.TensorShape:
             attributes = per_argument[position].attr
         else:
             attributes, slot = graph.function.attr, position
+    elif graph.kind(node).op.startswith("QueueDequeue"):
+        queue = graph.nodes[graph.input(node, 0).node].attr
+        if "shapes" in queue and slot < len(queue["shapes"].list.shape):
+            takes_several = len(graph.kind(node).inputs) > 1
+            return tf.TensorShape([None] * takes_several).concatenate(
+                queue["shapes"].list.shape[slot]
+            )
     elif "shape" in attributes and graph.kind(node).op.startswith("Placeholder"):
         shape = tf.TensorShape(attributes["shape"].shape)
         # Before version 22, a placeholder's empty shape meant that the shape is not known.

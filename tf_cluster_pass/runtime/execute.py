@@ -29,7 +29,7 @@ from tf_cluster_pass.runtime.examples import Array
 from tf_cluster_pass.runtime.live_pause import paused
 from tf_cluster_pass.runtime.restore import load_in_place
 from tf_cluster_pass.runtime.workers import connected_workers
-from tf_cluster_pass.tf_internals import ConfigProto, MetaGraphDef
+from tf_cluster_pass.tf_internals import ConfigProto, MetaGraphDef, loader_impl
 
 __all__ = ["RUN_ERRORS", "Entry", "Runner", "entries_of", "open_loaded", "open_session"]
 
@@ -119,7 +119,8 @@ def open_session(
         session = stack.enter_context(tf1.Session(target, config=_config(meta_graph, target)))
         if model.saved_model_dir is not None:
             folder = stack.enter_context(staged(model))
-            tf1.saved_model.load(session, list(meta_graph.meta_info_def.tags), str(folder))
+            tags = list(meta_graph.meta_info_def.tags)
+            loader_impl.SavedModelLoader(str(folder)).load(session, tags)  # the public one nags
         else:
             tf.import_graph_def(meta_graph.graph_def, name="")
             _initialise(session, meta_graph, checkpoint_beside(model) or checkpoint)

@@ -18,6 +18,7 @@ from tf_cluster_pass.formats.write import staged
 from tf_cluster_pass.protos.report_pb2 import Report
 from tf_cluster_pass.rewrite import rehearsal
 from tf_cluster_pass.rewrite.encapsulate import cluster_backends
+from tf_cluster_pass.runtime.engine_swap import Engines
 from tf_cluster_pass.runtime.engines import process_model, swap_in_engines
 from tf_cluster_pass.runtime.execute import copy_of
 from tf_cluster_pass.runtime.live_pause import paused
@@ -68,7 +69,7 @@ class Layout:
     def report(self) -> Report:
         return self.make_report()
 
-    def load(self, options: Any) -> tuple[Any, Any]:
+    def load(self, options: Any) -> tuple[Any, Engines]:
         """The loaded model, and the engines, which must live as long as it does."""
         model = copy_of(self.model)
         engines = swap_in_engines(model.meta_graphs[0], self.settings)

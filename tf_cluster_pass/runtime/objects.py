@@ -17,7 +17,7 @@ import tensorflow as tf
 from tf_cluster_pass.graph.calls import functions_named, is_call
 from tf_cluster_pass.graph.kinds import Kind, KindTable
 from tf_cluster_pass.graph.read import functions_of
-from tf_cluster_pass.runtime.restore import checkpoint_keys, is_same_value
+from tf_cluster_pass.runtime.restore import checkpoint_keys, is_same_value, overwrite
 
 ObjectPath = tuple[str, ...]
 
@@ -47,14 +47,14 @@ class Objects:
 
     def free(self) -> None:
         for variable in self.variables.values():
-            _overwrite(variable, None)
+            overwrite(variable, None)
 
     def adopt(self, fresh: Objects, changed: Mapping[ObjectPath, Any]) -> None:
         for path, variable in self.variables.items():
             variable._handle = fresh.variables[path].handle
             if path in changed:
-                _overwrite(variable, None)  # or else both values would need room at once
-                _overwrite(variable, changed[path])
+                overwrite(variable, None)  # or else both values would need room at once
+                overwrite(variable, changed[path])
         for path, function in self.functions.items():
             vars(function).update(vars(fresh.functions[path]))
 
@@ -114,10 +114,3 @@ def _children(held: Any) -> Iterable[tuple[str, Any]]:
     if isinstance(held, tf.__internal__.tracking.Trackable):
         return sorted(tf.train.TrackableView.children(held).items(), key=lambda pair: pair[0])
     return ()
-
-
-def _overwrite(variable: tf.Variable, value: Any) -> None:
-    """None frees the buffer: destroying a resource does nothing while its handle is held."""
-    with tf.device(variable.device):
-        tensor = tf.zeros([0], variable.dtype) if value is None else tf.constant(value)
-        tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tensor)

@@ -20,7 +20,12 @@ import numpy as np
 import tensorflow as tf
 
 from tf_cluster_pass.device_names import parse_device
-from tf_cluster_pass.tf_internals import MetaGraphDef, TrackableObjectGraph, wrap_function
+from tf_cluster_pass.tf_internals import (
+    MetaGraphDef,
+    TrackableObjectGraph,
+    eager_context,
+    wrap_function,
+)
 
 _OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _VALUE = "VARIABLE_VALUE"
@@ -40,7 +45,7 @@ def load_in_place(folder: Path, meta_graph: MetaGraphDef, options: Any = None) -
     is_ours = not options.experimental_skip_checkpoint and _has_plain_state(meta_graph, prefix)
     options.experimental_skip_checkpoint |= is_ours
     tags = list(meta_graph.meta_info_def.tags)
-    with _devices_honoured():
+    with _making_variables():
         try:
             loaded = tf.saved_model.load(str(folder), tags, options)
         except FileNotFoundError:
@@ -137,9 +142,11 @@ def _has_remote_variables(meta_graph: MetaGraphDef) -> bool:
 def _restore(variable: tf.Variable, prefix: str, key: str, io_device: str | None) -> None:
     def read_on(device: str) -> tf.Tensor:
         with tf.device(device):
-            return tf.raw_ops.RestoreV2(
+            [value] = tf.raw_ops.RestoreV2(
                 prefix=prefix, tensor_names=[key], shape_and_slices=[""], dtypes=[variable.dtype]
-            )[0]
+            )
+        _ = value.shape  # an op on a worker reports its error only when its result is needed
+        return value
 
     home = parse_device(variable.device)
     host = home if home.type == "CPU" else replace(home, type="CPU", index=0)
@@ -151,22 +158,47 @@ def _restore(variable: tf.Variable, prefix: str, key: str, io_device: str | None
         value = read_on(_CLIENT)
     with tf.device(variable.device):
         variable.assign(value, read_value=False)
+    _await_writes(variable)
+
+
+def _await_writes(variable: tf.Variable) -> None:
+    if not parse_device(variable.device).is_local:
+        eager_context.async_wait()
+
+
+def overwrite(variable: tf.Variable, value: Any) -> None:
+    """None frees the buffer: destroying a resource does nothing while its handle is held."""
+    with tf.device(variable.device):
+        tensor = tf.zeros([0], variable.dtype) if value is None else tf.constant(value)
+        tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tensor)
+    _await_writes(variable)
 
 
 @contextmanager
-def _devices_honoured() -> Iterator[None]:
-    """Saved devices count only under soft placement, and a TF1 model's variables lose theirs."""
-    with _switching:
+def _making_variables() -> Iterator[None]:
+    """Makes variables on their saved devices, and empties them if the memory runs out."""
+    made = []
+
+    def create(creator: Any, **arguments: Any) -> tf.Variable:
+        made.append(creator(**arguments))
+        return made[-1]
+
+    def lift_on_own_device(variable: tf.Variable, *others: Any) -> tf.Variable:
+        """The loader of TF1 models has no option for this."""
+        with tf.device(variable.device or ""):
+            made.append(lift(variable, *others))
+        return made[-1]
+
+    with _switching, tf.variable_creator_scope(create):
         was_soft, lift = tf.config.get_soft_device_placement(), wrap_function._lift_single_variable
-
-        def lift_on_own_device(variable: tf.Variable, *others: Any) -> tf.Variable:
-            with tf.device(variable.device or ""):
-                return lift(variable, *others)
-
-        tf.config.set_soft_device_placement(True)
+        tf.config.set_soft_device_placement(True)  # otherwise saved devices are ignored
         wrap_function._lift_single_variable = lift_on_own_device
         try:
             yield
+        except tf.errors.ResourceExhaustedError:
+            for variable in made:  # after an error, a worker does not free them by itself
+                overwrite(variable, None)
+            raise
         finally:
             wrap_function._lift_single_variable = lift
             tf.config.set_soft_device_placement(was_soft)

@@ -21,6 +21,7 @@ from absl import logging
 from tf_cluster_pass.errors import DoesNotFitError
 from tf_cluster_pass.formats.model import Model
 from tf_cluster_pass.runtime import oom
+from tf_cluster_pass.runtime.engine_swap import Engines
 from tf_cluster_pass.runtime.layout import Layout, has_assets, keep_until_exit
 from tf_cluster_pass.runtime.objects import Objects, lasting_effects, objects_of
 from tf_cluster_pass.runtime.restore import checkpoint_in
@@ -37,7 +38,9 @@ _CALLING = "the model was being called"
 
 class Supervisor:
     layout: Layout
+    engines: Engines
     _objects: Objects  # those that the user holds
+    _latest: Any  # the result of the last load, which owns the variables after a move
 
     def __init__(self, source: Model, settings: Settings, options: Any, files: ExitStack) -> None:
         self._source = source
@@ -46,7 +49,6 @@ class Supervisor:
         self._files = files  # a Keras model's export, which a retry reads again
         self._watchdog = Watchdog(connected_workers(), settings.worker_timeout_seconds)
         self._retries = 0
-        self._kept_alive: Any = None
         self._called: dict[int, Any] = {}
         self._is_traced = False
         self._gate = _Gate()
@@ -93,7 +95,7 @@ class Supervisor:
                 layout = self._next_layout(error, layout, _LOADING, first_retry)
                 traceback.clear_frames(error.__traceback__)
             else:
-                self.layout, self._kept_alive = layout, (root, engines)
+                self.layout, self.engines, self._latest = layout, engines, root
                 return objects_of(root)
             gc.collect()  # frees the variables of the half-loaded model
 

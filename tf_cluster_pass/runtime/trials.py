@@ -20,7 +20,7 @@ import tensorflow as tf
 from tf_cluster_pass.errors import UnsupportedGraphError
 from tf_cluster_pass.formats.model import Model
 from tf_cluster_pass.graph.program import Program
-from tf_cluster_pass.runtime.entries import Entry, one_by_one
+from tf_cluster_pass.runtime.entries import Entry, halves
 from tf_cluster_pass.runtime.examples import Array, example_families
 from tf_cluster_pass.runtime.execute import (
     RUN_ERRORS,
@@ -34,7 +34,7 @@ from tf_cluster_pass.settings import Settings
 Inputs = Mapping[str, Array]
 Outcome = Mapping[str, Array] | str  # a call's outputs, or why it failed
 
-_MAX_SINGLE_OUTPUTS = 200  # tried one by one when they fail together
+_MAX_HALVED = 16  # failing groups of outputs; with more, the graph as a whole does not run
 _MAX_REASON_LENGTH = 300
 
 
@@ -55,9 +55,15 @@ def record(
     """Fills in the trial from the original model."""
     try:
         with _open(trial, model) as runner:
-            failed = _record_rounds(trial, runner, program, entries, settings)
-            singles = [one for entry in failed for one in one_by_one(program.main, entry)]
-            _record_rounds(trial, runner, program, singles[:_MAX_SINGLE_OUTPUTS], settings)
+            pending = list(entries)
+            while pending:
+                failed = _record_rounds(trial, runner, program, pending, settings)
+                pending = []
+                for entry, why in failed:
+                    parts = halves(program.main, entry) if len(failed) <= _MAX_HALVED else []
+                    pending += parts
+                    if not parts:
+                        trial.refused[str(entry)] = why
             if any(entry and entry.targets for entry, _ in trial.calls):
                 trial.calls.append((None, {}))
                 trial.expected.append(_run(runner, None, {}))
@@ -81,9 +87,9 @@ def replay(trial: Trial, model: Model) -> list[Outcome]:
 def reason(error: BaseException) -> str:
     """The gist of one of TensorFlow's errors, without its tracebacks and node stacks."""
     text = str(getattr(error, "message", None) or error)
-    text = re.split(r"\n\s*\[\[", text)[0]
+    text = re.split(r"\n\s*\[\[|\n+Original stack trace", text)[0]
     lines = [line.strip() for line in text.splitlines() if line.strip()] or [type(error).__name__]
-    gist = lines[-1] if "Detected at node" in text or "root error" in text else lines[0]
+    gist = lines[-1] if re.search("Detected at|root error|execution error", text) else lines[0]
     return re.sub(r"\{\{(?:function_)?node ([^}]*)\}\} ?", "", gist)[:_MAX_REASON_LENGTH]
 
 
@@ -98,8 +104,8 @@ def _open(trial: Trial, model: Model) -> AbstractContextManager[Runner]:
 
 def _record_rounds(
     trial: Trial, runner: Runner, program: Program, entries: Sequence[Entry], settings: Settings
-) -> list[Entry]:
-    """Returns the entries that accept no inputs."""
+) -> list[tuple[Entry, str]]:
+    """Returns the entries that accept no inputs, each with the first error."""
     families = [example_families(program, entry.step, settings) for entry in entries]
     tried: list[list[Inputs]] = [[] for _ in entries]
     reasons: dict[int, str] = {}
@@ -119,9 +125,9 @@ def _record_rounds(
                         break  # otherwise a larger size may give more to compare
             except UnsupportedGraphError as error:
                 reasons.setdefault(position, error.problem)
-    failed = [position for position in range(len(entries)) if position not in accepted]
-    trial.refused.update({str(entries[position]): reasons[position] for position in failed})
-    return [entries[position] for position in failed]
+    return [
+        (entries[position], reasons[position]) for position in reasons if position not in accepted
+    ]
 
 
 def _untried(family: Iterator[Inputs], tried: list[Inputs], has_run: bool) -> Iterator[Inputs]:

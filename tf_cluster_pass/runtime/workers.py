@@ -6,6 +6,7 @@ authentication, and a client runs one too, so each listens on one host only: see
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import signal
@@ -127,6 +128,8 @@ def _join(watchdog: Watchdog) -> None:
     host, port = sockets.claim(min(watchdog.await_workers(), key=sockets.is_loopback))
     client = Worker(_CLIENT_JOB, 0, sockets.join_address(host, port))
     cluster = tf.train.ClusterSpec(_spec([*watchdog.workers, client]))
+
+    gc.collect()  # TensorFlow logs an error for each older function that is freed afterwards
 
     def join() -> None:
         tf.config.experimental_connect_to_cluster(cluster, job_name=_CLIENT_JOB)
