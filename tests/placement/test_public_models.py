@@ -48,8 +48,9 @@ def test_model_gives_the_same_outputs_on_two_devices(entry, tmp_path):
         tcp.rewrite(source, out, force=True, **OPTIONS)  # as a user would first try it
         assert_same(run(entry, out, cpus=2), expected)
     with open_model(out) as model:
-        is_tf2 = bool(model.meta_graphs[0].object_graph_def.nodes)
-    if is_tf2:
+        objects = model.meta_graphs[0].object_graph_def.nodes
+    # Without Keras 2, TensorFlow cannot load an optimizer's slots, from the original either.
+    if objects and not any(saved.slot_variables for saved in objects):
         expected = outputs_when_loaded(entry, source)
         for policy in (None, "save_variable_devices"):
             assert_same(outputs_when_loaded(entry, out, policy), expected)
