@@ -35,6 +35,7 @@ class Entry:
     fetches: Sequence[str] = ()
     targets: Sequence[str] = ()  # only run
     summaries: Sequence[str] = ()  # the fetches that are serialized Summary protos
+    changes_state: bool = False
 
     @property
     def is_saved_function(self) -> bool:
@@ -64,8 +65,9 @@ def halves(main: Graph, entry: Entry) -> list[Entry]:
     """A bare graph's entry in two, so that an output that fails does not take the rest along."""
     outputs = list(entry.step.outputs) if entry.kind == "graph" else []
     middle = len(outputs) // 2
+    parts = (outputs[:middle], outputs[middle:]) if middle else ()
     return [
-        _entry(main, entry.step, half) for half in (outputs[:middle], outputs[middle:]) if middle
+        replace(_entry(main, entry.step, part), changes_state=entry.changes_state) for part in parts
     ]
 
 
@@ -96,8 +98,9 @@ def _graph_entries(main: Graph, step: Step, has_fetches: bool) -> list[Entry]:
     writes = [output for output in outputs if has_effect[output.node]]
     setup = frozenset(initialisers(main)) if writes else frozenset()
     resets = [output for output in writes if main.names[output.node] in setup]
-    groups = [resets, reads, *([w] for w in writes if main.names[w.node] not in setup)]
-    return [_entry(main, step, group) for group in groups if group]
+    groups = [resets, *([write] for write in writes if main.names[write.node] not in setup)]
+    changes = [replace(_entry(main, step, group), changes_state=True) for group in groups if group]
+    return [_entry(main, step, reads), *changes] if reads else changes
 
 
 def _pipeline_feeds(main: Graph, step: Step) -> dict[str, Tensor]:
@@ -124,8 +127,8 @@ def _is_stray(main: Graph) -> BoolArray:
 def _reaches_outside(kind: Kind) -> bool:
     if kind.op.startswith(ops.BLOCKING_PREFIXES):
         return True
-    is_own = kind.writes_variable or kind.has_reference or is_call(kind) or "Print" in kind.op
-    return kind.has_lasting_effect and not is_own
+    is_own = kind.writes_variable or kind.has_reference or is_call(kind)
+    return kind.has_lasting_effect and not (is_own or "Print" in kind.op or "Sampler" in kind.op)
 
 
 def _after(main: Graph, step: Step, starts: BoolArray) -> BoolArray:

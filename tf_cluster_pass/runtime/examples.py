@@ -48,6 +48,7 @@ VARIANTS = len(_RANGES) * len(_SIZES)
 _RANKS = {
     "MatMul": (2, 2), "BiasAdd": (2, 1), "Conv2D": (4, 4), "DepthwiseConv2dNative": (4, 4),
     "MaxPool": (4,), "AvgPool": (4,), "BatchMatMulV2": (3, 3), "ParseExample": (1,),
+    "_FusedMatMul": (2, 2, 1), "_FusedConv2D": (4, 4, 1),
 }  # fmt: skip
 
 

@@ -22,13 +22,12 @@ from tf_cluster_pass.formats.write import staged
 from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.interface import tensor_names
 from tf_cluster_pass.graph.read import functions_of, read_graph
-from tf_cluster_pass.rewrite.rehearsal import named_devices, nodes_of
+from tf_cluster_pass.rewrite.rehearsal import named_devices, nodes_of, rename_devices
 from tf_cluster_pass.runtime import visible
 from tf_cluster_pass.runtime.entries import Entry, entries_of, initialisers
 from tf_cluster_pass.runtime.examples import Array
 from tf_cluster_pass.runtime.live_pause import paused
 from tf_cluster_pass.runtime.restore import load_in_place
-from tf_cluster_pass.runtime.workers import connected_workers
 from tf_cluster_pass.tf_internals import ConfigProto, MetaGraphDef, loader_impl
 
 __all__ = ["RUN_ERRORS", "Entry", "Runner", "entries_of", "open_loaded", "open_session"]
@@ -109,14 +108,20 @@ class LoadedRunner:
 def open_session(
     model: Model, meta_graph: MetaGraphDef, checkpoint: Path | None = None
 ) -> Iterator[SessionRunner]:
-    """A session with the model's variables restored, or else initialised."""
+    """A session with the model's variables restored, or else initialised.
+
+    It is local, with CPUs in place of any workers: those need not know each other's addresses.
+    """
     devices = named_devices(meta_graph)
-    is_remote = not all(parse_device(name).is_local for name in devices)
-    target = next((f"grpc://{w.address}" for w in connected_workers() if is_remote), "")
+    if remote := [name for name in devices if not parse_device(name).is_local]:
+        position = model.meta_graphs.index(meta_graph)
+        model = copy_of(model)
+        meta_graph = model.meta_graphs[position]
+        rename_devices(meta_graph, visible.stand_ins(remote, devices))
     with ExitStack() as stack:
         stack.enter_context(paused())
         stack.enter_context(tf.Graph().as_default())
-        session = stack.enter_context(tf1.Session(target, config=_config(meta_graph, target)))
+        session = stack.enter_context(tf1.Session(config=_config(meta_graph)))
         if model.saved_model_dir is not None:
             folder = stack.enter_context(staged(model))
             tags = list(meta_graph.meta_info_def.tags)
@@ -147,7 +152,7 @@ def checkpoint_beside(model: Model) -> Path | None:
     return prefix if tf.io.gfile.exists(f"{prefix}.index") else None
 
 
-def _config(meta_graph: MetaGraphDef, target: str) -> ConfigProto:
+def _config(meta_graph: MetaGraphDef) -> ConfigProto:
     devices = named_devices(meta_graph)
     config = ConfigProto(device_count={"CPU": visible.cpus_needed(devices)})
     # On CPUs alone every op has a kernel, so a placement that does not hold is a fault.
@@ -157,13 +162,6 @@ def _config(meta_graph: MetaGraphDef, target: str) -> ConfigProto:
         config.operation_timeout_in_ms = 1000 * _QUEUE_SECONDS
     elif used & (ops.WHILES | ops.ENTERS):
         config.operation_timeout_in_ms = 1000 * _LOOP_SECONDS
-    if target:
-        config.isolate_session_state = True
-        jobs: dict[str, Any] = {}
-        for worker in connected_workers():
-            if worker.job not in jobs:
-                jobs[worker.job] = config.cluster_def.job.add(name=worker.job)
-            jobs[worker.job].tasks[worker.task] = worker.address
     return config
 
 

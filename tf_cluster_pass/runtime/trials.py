@@ -2,7 +2,8 @@
 
 A model may have state, so a trial is a whole sequence of calls on one freshly loaded model. The
 sequence goes round all entries once for each range of values: what one signature writes, the
-others then read.
+others then read. A bare graph's training ops run last and only once, because each step magnifies
+the rounding errors of the one before.
 """
 
 from __future__ import annotations
@@ -43,7 +44,7 @@ class Trial:
     tags: frozenset[str]  # of the MetaGraph
     in_session: bool  # otherwise through tf.saved_model.load
     checkpoint: Path | None = None  # for a copy that has none beside it
-    # None stands for reading the variables, which shows what the calls without outputs did.
+    # None stands for reading the variables, which shows what a bare graph's training ops did.
     calls: list[tuple[Entry | None, Inputs]] = field(default_factory=list)
     expected: list[Outcome] = field(default_factory=list)
     refused: dict[str, str] = field(default_factory=dict)  # why, by entry
@@ -55,16 +56,21 @@ def record(
     """Fills in the trial from the original model."""
     try:
         with _open(trial, model) as runner:
-            pending = list(entries)
-            while pending:
-                failed = _record_rounds(trial, runner, program, pending, settings)
+            reads = [entry for entry in entries if not entry.changes_state]
+            changes = [entry for entry in entries if entry.changes_state]
+            failed = _record_rounds(trial, runner, program, reads, settings)
+            if changes:  # which may be what the failed ones lack
+                changes += [entry for entry, _ in failed]
+                failed = _record_rounds(trial, runner, program, changes, settings)
+            while failed:
                 pending = []
                 for entry, why in failed:
                     parts = halves(program.main, entry) if len(failed) <= _MAX_HALVED else []
                     pending += parts
                     if not parts:
                         trial.refused[str(entry)] = why
-            if any(entry and entry.targets for entry, _ in trial.calls):
+                failed = _record_rounds(trial, runner, program, pending, settings)
+            if any(entry and entry.changes_state for entry, _ in trial.calls):
                 trial.calls.append((None, {}))
                 trial.expected.append(_run(runner, None, {}))
     except RUN_ERRORS as error:
@@ -112,6 +118,8 @@ def _record_rounds(
     accepted = set()
     for this_round in zip(*families, strict=True):
         for position, (entry, family) in enumerate(zip(entries, this_round, strict=True)):
+            if entry.changes_state and position in accepted:
+                continue
             try:
                 for inputs in _untried(family, tried[position], position in accepted):
                     outcome = _run(runner, entry, inputs)

@@ -113,10 +113,9 @@ class _Check:
         _check_input_names(programs, entries, settings)
         for program, own in zip(programs, entries, strict=True):
             tags = frozenset(program.meta_graph.meta_info_def.tags)
-            is_tf2 = model.saved_model_dir and program.meta_graph.HasField("object_graph_def")
             for in_session, chosen in (
                 (True, [entry for entry in own if entry.kind != "function"]),
-                (False, [entry for entry in own if entry.kind != "graph" and is_tf2]),
+                (False, [entry for entry in own if entry.kind != "graph" and _is_tf2(model)]),
             ):
                 if chosen:
                     trial = Trial(tags, in_session, checkpoint_beside(model))
@@ -233,18 +232,22 @@ def _prepare(model: Model, role: str) -> list[str]:
     names = _devices_of(model)
     missing = visible.missing_devices(names)
     whole = sorted({str(parse_device(name)) for name in missing})
-    first, count = visible.cpus_needed(names), len(tf.config.list_logical_devices("CPU"))
-    stand_ins = {
-        name: f"/device:CPU:{(first + whole.index(str(parse_device(name)))) % count}"
-        for name in missing
-    }
+    stand_ins = visible.stand_ins(missing, names, len(tf.config.list_logical_devices("CPU")))
     for meta_graph in model.meta_graphs:
         rehearsal.rename_devices(meta_graph, stand_ins)
         rehearsal.seed_random_ops(meta_graph)
         if model.saved_model_dir is None:
             rehearsal.drop_saved_shapes(meta_graph)
     note = f"{role} names devices that this machine lacks ({', '.join(whole)}): CPUs stood in."
-    return [note] if missing else []
+    notes = [note] if missing else []
+    is_remote = not all(parse_device(name).is_local for name in _devices_of(model))
+    if is_remote and not _is_tf2(model):
+        notes.append(f"CPUs stood in for the workers of {role}: only TF2 models run on them here.")
+    return notes
+
+
+def _is_tf2(model: Model) -> bool:
+    return bool(model.saved_model_dir) and model.meta_graphs[0].HasField("object_graph_def")
 
 
 def _usual_tolerance(rewritten: Model, settings: Settings) -> float:

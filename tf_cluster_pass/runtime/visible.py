@@ -36,3 +36,11 @@ def missing_devices(names: Iterable[str]) -> list[str]:
     """The names that no device answers to. This starts TensorFlow."""
     visible = [parse_device(device.name) for device in tf.config.list_logical_devices()]
     return sorted(name for name in names if not any(map(parse_device(name).admits, visible)))
+
+
+def stand_ins(absent: Iterable[str], named: Iterable[str], cpus: int = MAX_CPUS) -> dict[str, str]:
+    """A CPU for each absent device: one that is not yet `named`, as long as there are such."""
+    devices = {name: str(parse_device(name)) for name in absent}
+    first = cpus_needed(named)
+    numbers = {device: first + n for n, device in enumerate(sorted(set(devices.values())))}
+    return {name: f"/device:CPU:{numbers[device] % cpus}" for name, device in devices.items()}
