@@ -11,7 +11,7 @@ import sys
 import tempfile
 
 DOES_NOT_FIT = 3
-BUDGET = "10MiB"
+BUDGET = "12MiB"
 
 # Untrained, so that nothing is downloaded. Its batch statistics are fitted to noise: without them
 # it would give the same output for every image, and comparing outputs would prove nothing.

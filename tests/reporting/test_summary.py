@@ -65,6 +65,11 @@ def test_a_cause_comes_before_the_cycles_that_follow_from_it(g):
     ]
 
 
+def test_a_model_without_clusters_says_why():
+    text = summary(reports.clustered(reports.layers(), allowed_ops="Const,Tanh"))
+    assert "4 nodes  MatMul  its op type is not in allowed_ops" in text
+
+
 def test_names_cannot_steer_the_terminal():
     report = reports.with_hostile_texts(tcp.plan(reports.layers(), details=True))
     assert "\x1b" not in summary(report)

@@ -23,7 +23,8 @@ def test_function_bodies_are_there_and_every_input_exists(tmp_path):
     tcp.plan(reports.save_looping_model(tmp_path / "model"), tensorboard=tmp_path)
     graph = graph_in(tmp_path)
     names = {node.name for node in graph.node}
-    assert any("/cluster_" in name and name.endswith("/inner_sin") for name in names)
+    assert any(name.startswith("cluster_") for name in names)
+    assert any("cluster_" in name and name.endswith("/inner_sin") for name in names)
     assert {i.lstrip("^").split(":")[0] for node in graph.node for i in node.input} <= names
 
 

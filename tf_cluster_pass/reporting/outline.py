@@ -11,7 +11,13 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tf_cluster_pass.protos.report_pb2 import ClusterReport, GraphReport, LeftOut, NodeReport
+from tf_cluster_pass.protos.report_pb2 import (
+    ClusterReport,
+    GraphReport,
+    LeftOut,
+    NodeReport,
+    Report,
+)
 
 _LOOP_BACK_OPS = ("NextIteration", "RefNextIteration")
 
@@ -34,6 +40,11 @@ class Outline:
     units: list[Unit]
     unit_of: dict[str, int]
     connections: dict[Pair, Tensors]
+
+
+def by_work(report: Report) -> list[GraphReport]:
+    """The graphs, from the one with most nodes in clusters down."""
+    return sorted(report.graphs, key=lambda graph: -sum(len(c.nodes) for c in graph.clusters))
 
 
 def outline_of(graph: GraphReport) -> Outline:

@@ -1,7 +1,7 @@
 """A Report as a graph for TensorBoard, which folds nodes by their names' scopes.
 
-Each cluster's nodes move under the scope "cluster_<id>", and each function's under its name. The
-graph is only to look at: it holds no weights, and cannot run.
+Each cluster's nodes move under the scope "cluster_<id>". The graph with most of the work lies open,
+and each other one under its name. All this is only to look at: it holds no weights, and cannot run.
 """
 
 from __future__ import annotations
@@ -12,17 +12,18 @@ import tensorflow as tf
 
 from tf_cluster_pass.device_names import parse_device
 from tf_cluster_pass.protos.report_pb2 import GraphReport, Report
-from tf_cluster_pass.reporting.outline import producer_of
+from tf_cluster_pass.reporting.outline import by_work, producer_of
 from tf_cluster_pass.tf_internals import Event, GraphDef
 
 EVENT_FILE = "events.out.tfevents.0.tf-cluster-pass"  # TensorBoard looks for "tfevents"
+_OTHERS = "other_graphs"
 
 
 def render_events(report: Report) -> bytes:
     """The contents of an event file that holds the graph."""
     graph_def = GraphDef()
-    for graph in report.graphs:
-        _add_graph(graph_def, graph, scope=f"{graph.name}/" if len(report.graphs) > 1 else "")
+    for place, graph in enumerate(by_work(report)):
+        _add_graph(graph_def, graph, scope=f"{_OTHERS}/{graph.name}/" if place else "")
     graph_bytes = graph_def.SerializeToString(deterministic=True)
     path = f"ram://{uuid.uuid4().hex}"  # TensorFlow's writer wants a file, so it gets one in memory
     with tf.io.TFRecordWriter(path) as writer:
@@ -56,12 +57,12 @@ def _add_graph(graph_def: GraphDef, graph: GraphReport, scope: str) -> None:
 
 
 def _scoped_names(graph: GraphReport) -> dict[str, str]:
-    scopes = {f"cluster_{cluster.id}" for cluster in graph.clusters} | {"no_cluster"}
+    scopes = {f"cluster_{cluster.id}" for cluster in graph.clusters} | {"no_cluster", _OTHERS}
     names = {}
     for node in graph.nodes:
         if node.HasField("cluster"):
             names[node.name] = f"cluster_{node.cluster}/{node.name}"
-        elif node.name.partition("/")[0] in scopes:  # its own name would put it in a cluster's fold
+        elif node.name.partition("/")[0] in scopes:  # its own name would put it in a wrong fold
             names[node.name] = f"no_cluster/{node.name}"
         else:
             names[node.name] = node.name

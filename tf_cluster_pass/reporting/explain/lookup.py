@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from tf_cluster_pass.errors import BadInputError, did_you_mean
 from tf_cluster_pass.protos.report_pb2 import GraphReport, LeftOut, NodeReport, Report
-from tf_cluster_pass.reporting.outline import producer_of
+from tf_cluster_pass.reporting.outline import by_work, producer_of
 from tf_cluster_pass.reporting.text import counted, listed
 
 _SHORTLIST = 300  # difflib would take seconds for 100,000 names
@@ -30,7 +30,7 @@ def find_nodes(report: Report, text: str) -> list[Match]:
         raise BadInputError(f"Expected a node's name, got a value of type {type(text).__name__}.")
     name, graphs = _name_and_graphs(report, text)
     ranked = []
-    for graph in sorted(graphs, key=lambda graph: not graph.clusters):
+    for graph in graphs:
         found = [node for node in graph.nodes if node.name == name]
         found = found or [node for node in graph.nodes if node.name.endswith(f"/{name}")]
         groups = [group for group in graph.left_out if found and group.reason == LeftOut.UNUSED]
@@ -43,7 +43,7 @@ def find_nodes(report: Report, text: str) -> list[Match]:
 
 def _name_and_graphs(report: Report, text: str) -> tuple[str, Sequence[GraphReport]]:
     name, _, wanted = (part.strip() for part in text.partition("@"))
-    graphs = [graph for graph in report.graphs if graph.name == wanted or not wanted]
+    graphs = [graph for graph in by_work(report) if graph.name == wanted or not wanted]
     if wanted and not graphs:
         names = [graph.name for graph in report.graphs]
         raise BadInputError(

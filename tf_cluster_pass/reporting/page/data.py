@@ -14,7 +14,7 @@ from typing import Any
 from tf_cluster_pass.errors import shape_text
 from tf_cluster_pass.protos.report_pb2 import DeviceReport, Report, Timing
 from tf_cluster_pass.reporting import reasons
-from tf_cluster_pass.reporting.outline import Outline, Unit, outline_of
+from tf_cluster_pass.reporting.outline import Outline, Unit, by_work, outline_of
 from tf_cluster_pass.reporting.page.drawings import draw_graphs
 from tf_cluster_pass.reporting.palette import device_colours
 from tf_cluster_pass.reporting.splits import find_splits
@@ -24,8 +24,8 @@ from tf_cluster_pass.units import format_size
 
 
 def page_data(report: Report) -> dict[str, Any]:
-    by_size = sorted(report.graphs, key=lambda graph: -sum(len(c.nodes) for c in graph.clusters))
-    outlines = [outline_of(graph) for graph in by_size]
+    graphs = by_work(report)
+    outlines = [outline_of(graph) for graph in graphs]
     return {
         "model": report.model,
         "totals": totals(report),
@@ -35,7 +35,7 @@ def page_data(report: Report) -> dict[str, Any]:
         "colours": list(device_colours(report).items()),
         "graphs": [
             {"name": graph.name, "clusters": counted(len(graph.clusters), "cluster")}
-            for graph in by_size
+            for graph in graphs
         ],
         "drawings": draw_graphs(outlines),
         "memory": [_memory(device) for device in report.devices],

@@ -17,6 +17,7 @@ from tf_cluster_pass.reporting.text import counted
 from tf_cluster_pass.units import format_size
 
 _ROOM = Room(boxes=44, clusters_abreast=5)
+_MAX_OPEN_FOLDS = 200  # the outer ones; a click on any other lists its nodes instead
 _MAX_BODIES = 4  # drawn for one box; the list of graphs leads to the others
 _WIDTHS = {"cluster": 200, "fold": 184, "nodes": 128, "body": 164}
 
@@ -35,8 +36,9 @@ def draw_graphs(outlines: Sequence[Outline]) -> list[Drawing]:
         outline, first_unit, picture = waiting.popleft()
         boxes = [_box(outline, box, first_unit) for box in picture.boxes]
         for number, box in enumerate(picture.boxes):
-            if box.kind == "fold":
-                boxes[number]["opens"] = len(drawings) + 1 + len(waiting)
+            next_drawing = len(drawings) + 1 + len(waiting)
+            if box.kind == "fold" and next_drawing < len(outlines) + _MAX_OPEN_FOLDS:
+                boxes[number]["opens"] = next_drawing
                 pairs = picture.inner_pairs[number]
                 inside = picture_of_part(outline, box.units, pairs, _ROOM)
                 waiting.append((outline, first_unit, inside))
@@ -108,7 +110,7 @@ def _placed(boxes: list[Drawing], arrows: list[Drawing]) -> Drawing:
 def _note(outline: Outline, picture: Picture) -> str:
     notes = []
     if any(box.kind == "fold" for box in picture.boxes):
-        notes.append("Click a stack of clusters to open it.")
+        notes.append("Click a stack to see what it holds.")
     if picture.hidden_arrows:
         notes.append(f"Not drawn: {counted(picture.hidden_arrows, 'minor arrow')}.")
     if not outline.nodes:
