@@ -55,6 +55,7 @@ def run(
 
     `choose` may set each cluster's back end before anything is applied.
     """
+    label = label.encode(errors="backslashreplace").decode()  # a path need not be UTF-8
     if settings.disable:
         warning = "The pass is switched off (NGRAPH_TF_DISABLE or disable), so nothing was changed."
         return Outcome(Report(format_version=FORMAT_VERSION, model=label, warnings=[warning]), [])
