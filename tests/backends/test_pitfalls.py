@@ -1,5 +1,7 @@
 """The ways in which compiling a part of a graph is known to change what the graph does."""
 
+import itertools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -266,7 +268,6 @@ def test_two_models_with_equal_cluster_names_share_a_graph(backend):
 @pytest.mark.parametrize(
     ("backend", "dtype", "reason"),
     [
-        ("xla", tf.uint16, "XLA has no kernel for it on"),
         pytest.param("openvino", tf.float64, "float64", marks=needs_openvino),
         pytest.param("openvino", tf.int64, "int64", marks=needs_openvino),
         pytest.param("openvino", tf.int32, "loses large values", marks=needs_openvino),
@@ -280,6 +281,17 @@ def test_an_unsupported_dtype_is_left_out_with_the_reason(backend, dtype, reason
     x = np.full((1, 4), min(2**29 + 1, dtype.max // 2), dtype.as_numpy_dtype)
     np.testing.assert_array_equal(model.run(x=x), model.original(x=x))
     assert reason in model.why_left_out("Mean")
+
+
+def test_a_dtype_that_xla_has_no_kernel_for_is_left_out_with_the_reason():
+    with building() as graph_def:
+        tf.raw_ops.MaxPool(
+            input=tf.bitcast(placeholder(shape=(1, 2, 2, 1), dtype=tf.int8) * 2, tf.qint8),
+            ksize=[1, 2, 2, 1], strides=[1, 1, 1, 1], padding="VALID", name="y",
+        )  # fmt: skip
+    assert "XLA has no kernel for it on qint8" in Rewritten(graph_def, "xla").why_left_out(
+        "MaxPool"
+    )
 
 
 def test_a_cluster_with_an_attribute_that_xla_refuses_falls_back_with_the_reason():
@@ -375,4 +387,4 @@ def test_independent_towers_still_run_side_by_side():
         if "MatMul(" in node.timeline_label
     )
     assert len(spans) == 8
-    assert any(later[0] < earlier[1] for earlier, later in zip(spans, spans[1:], strict=False))
+    assert any(later[0] < earlier[1] for earlier, later in itertools.pairwise(spans))

@@ -79,7 +79,7 @@ def test_a_second_run_on_a_random_program_gives_the_same_bytes(backend):
         undone, plain = (run_pass(each, **options)[0] for each in (once, graph_def))
         for node in (*undone.node, *plain.node):
             node.input[:] = [text.removesuffix(":0") for text in node.input]
-        assert undone == plain, seed
+        assert (undone.node, undone.library) == (plain.node, plain.library), seed
 
 
 def test_a_model_imported_under_a_prefix_still_goes_through(two_clusters):

@@ -102,7 +102,8 @@ class Rewritten:
 
 def xla_runs(metadata):
     devices = metadata.step_stats.dev_stats
-    return sum("_XlaRun(" in node.timeline_label for each in devices for node in each.node_stats)
+    labels = (node.timeline_label for device in devices for node in device.node_stats)
+    return sum("_XlaRun(" in label or label.startswith("compiled = ") for label in labels)
 
 
 def runners_of(loaded):

@@ -8,6 +8,7 @@ from tf_cluster_pass.plan import Cluster, Plan
 from tf_cluster_pass.rewrite import xla
 from tf_cluster_pass.rewrite.encapsulate import Part, encapsulate
 from tf_cluster_pass.rewrite.encapsulate.boundary import visible_tensors
+from tf_cluster_pass.rewrite.standalone import functions_reached
 
 
 def apply_backends(plan: Plan) -> None:
@@ -35,9 +36,7 @@ def apply_backends(plan: Plan) -> None:
     if for_xla:
         library = functions_of(graph_def)
         for part, function in for_xla:
-            xla.compile_function(graph_def, function, part, library)
-        for name in sorted(compiled):
-            xla.shield(library[name])
+            xla.compile_function(graph_def, function, part, library, plan.settings)
 
 
 def compiled_bodies(plan: Plan) -> set[str]:
@@ -52,12 +51,6 @@ def compiled_bodies(plan: Plan) -> set[str]:
 
 def bodies_in(plan: Plan, cluster: Cluster) -> list[str]:
     """Every function that the cluster's nodes reach."""
-    calls, graph = plan.program.calls, plan.program.graphs[cluster.graph]
-    members = (graph.nodes[node] for node in cluster.nodes if graph.kind(node).function_attributes)
-    bodies = list(dict.fromkeys(name for node in members for name in xla.bodies_of(node)))
-    seen = set(bodies)
-    for name in bodies:
-        for body in (body for call in calls[name] for body in call.bodies if body not in seen):
-            seen.add(body)
-            bodies.append(body)
-    return bodies
+    graph = plan.program.graphs[cluster.graph]
+    calls = (graph.nodes[node] for node in cluster.nodes if graph.kind(node).function_attributes)
+    return functions_reached(calls, plan.program.functions)

@@ -24,7 +24,7 @@ from tf_cluster_pass.rewrite.encapsulate.expand import callers, nodes_of
 from tf_cluster_pass.rewrite.standalone import VARIABLE_DTYPE, Library, Standalone, standalone
 from tf_cluster_pass.tf_internals import FunctionDef, GraphDef, NodeDef, types_pb2
 
-# On the EagerPyFunc of a loaded model: the cluster's function, and the op type of its gradient.
+# On a node of a loaded model: the cluster's function, and the op type of its gradient.
 FUNCTION = "_tcp_function"
 GRADIENT = "TfClusterPassEngine"
 
@@ -99,8 +99,25 @@ class CallSite:
         if is_differentiable:
             call.attr[FUNCTION].func.name = self.function.signature.name
             call.attr["_gradient_op_type"].s = GRADIENT.encode()
-        for name in ("f", "config", "config_proto", "executor_type", marks.CALL_OF):
+        for name in (*marks.CALL_ATTRIBUTES, marks.CALL_OF):
             call.attr.pop(name, None)
+
+    def recompute_for_gradient(self) -> None:
+        """XLA cannot hand out what a loop's gradient needs, so that must not pass through it."""
+        call, count = self.call, len(self.call.attr["Tout"].list.type)
+        arguments = call.input[1 : 1 + len(call.attr["Tin"].list.type)]
+        compiled = self._nodes.add()
+        compiled.CopyFrom(call)
+        compiled.name += "/tcp_compiled"
+        call.op = "IdentityN"
+        call.input[:] = [*(f"{compiled.name}:output:{k}" for k in range(count)), *arguments]
+        call.ClearField("attr")
+        call.attr["T"].list.type[:] = [
+            *compiled.attr["Tout"].list.type,
+            *compiled.attr["Tin"].list.type,
+        ]
+        call.attr[FUNCTION].func.name = self.function.signature.name
+        call.attr["_gradient_op_type"].s = GRADIENT.encode()
 
     def add_observer(self, token: str) -> None:
         """Has a callback see the value of every argument before the call runs."""
@@ -147,7 +164,9 @@ def call_sites(graph_def: GraphDef) -> Iterator[tuple[str, CallSite]]:
     library = functions_of(graph_def)
     for caller in callers(graph_def):
         nodes, in_function = nodes_of(caller), isinstance(caller, FunctionDef)
-        calls = [node for node in nodes if marks.is_cluster_call(node)]
+        calls = [
+            node for node in nodes if marks.is_cluster_call(node) or marks.is_guarded_call(node)
+        ]
         by_name = {node.name: node for node in nodes} if calls else {}
         for call in calls:
             function = library.get(marks.callee(call))

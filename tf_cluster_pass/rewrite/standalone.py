@@ -119,7 +119,7 @@ def standalone(function: FunctionDef, library: Library) -> Standalone:
         inputs = [marks.spell(body, tensor, in_function=False) for tensor in body.data_inputs(node)]
         copy.input[: len(inputs)] = inputs
         copy.device = ""
-        for name in (CLASS_ATTRIBUTE, "_output_shapes", marks.CONTROL_INPUTS):
+        for name in (CLASS_ATTRIBUTE, "_output_shapes"):
             copy.attr.pop(name, None)
     if body.where(lambda kind: kind.function_attributes).any():
         _bring_functions(graph_def, library)
@@ -145,11 +145,20 @@ def _variable_dtype(body: Graph, argument: int, library: Library) -> int:
     return int(tf.float32.as_datatype_enum)  # nothing reads it
 
 
+def functions_reached(nodes: Iterable[NodeDef], library: Library) -> list[str]:
+    """The functions that the nodes run, directly or not."""
+    reached, bodies = dict[str, None](), [nodes]
+    for body in bodies:
+        for name in sorted(set(functions_named(body)) - reached.keys()):
+            if name in library:
+                reached[name] = None
+                bodies.append(library[name].node_def)
+    return list(reached)
+
+
 def _bring_functions(graph_def: GraphDef, library: Library) -> None:
     """Copies them under new names: this process may hold other functions of the old ones."""
-    names = sorted(library.keys() & set(functions_named(graph_def.node)))
-    for name in names:
-        names += sorted(library.keys() & set(functions_named(library[name].node_def)) - set(names))
+    names = functions_reached(graph_def.node, library)
     graph_def.library.function.extend(library[name] for name in names)
     digest = hashlib.sha256(graph_def.library.SerializeToString(deterministic=True)).hexdigest()
     _rename_callees(graph_def.node, digest[:16])

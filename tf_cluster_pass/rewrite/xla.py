@@ -1,29 +1,34 @@
-"""Has stock TensorFlow compile a cluster with XLA.
+"""Has stock TensorFlow compile a cluster with XLA, fall back, and bound its compiles.
 
-TensorFlow compiles the nodes that share a value of `_XlaCluster`. Unlike `_XlaMustCompile`, that
-keeps its own fallback and its limit on compiles. Live, we label a cluster's nodes. In a saved model
-Grappler would tear such a group apart, so the label goes on one call:
+Live, a cluster's nodes get one value of `_XlaCluster`. A saved model cannot use that. Grappler
+would tear the group apart, and TensorFlow finds compiled code by that value alone, although
+Grappler and gradients make several functions out of one. So there the work moves into a second
+function:
 
-    cluster function:  variable reads -> call with _XlaCluster -> compiled function
+    cluster function:  variable reads -> call with _XlaCompile -> compiled function
 
-The cluster function is never inlined, so two uses of one model cannot fall into one group. Variable
-reads stay outside of XLA, which takes no variable from another device.
+The reads stay outside of XLA, which takes no variable from another device. TensorFlow ignores
+`_XlaCompile` on a function with variables, lists or relaxed ops; xla_guard.py deals with those.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
-from tf_cluster_pass.analysis.colocation import CLASS_ATTRIBUTE, CLASS_PREFIX
-from tf_cluster_pass.graph.kinds import RESOURCE
+from tf_cluster_pass.graph.kinds import RESOURCE, VARIANT, Kind
 from tf_cluster_pass.graph.read import read_function
 from tf_cluster_pass.graph.view import Graph
 from tf_cluster_pass.rewrite.encapsulate import Part, encapsulate, marks
+from tf_cluster_pass.rewrite.standalone import functions_reached
 from tf_cluster_pass.rewrite.unfuse import unfuse
+from tf_cluster_pass.rewrite.xla_guard import guard
+from tf_cluster_pass.settings import Settings
 from tf_cluster_pass.tf_internals import FunctionDef, GraphDef, NodeDef
 
-GROUP = "_XlaCluster"
+_GROUP = "_XlaCluster"
 _LIVE_PREFIX = b"tcp_cluster_"
+_live_numbers = itertools.count()  # a label must never be used twice in one process
 
 
 def compiled_nodes(graph: Graph, nodes: Sequence[int]) -> list[int]:
@@ -37,7 +42,11 @@ def compiled_nodes(graph: Graph, nodes: Sequence[int]) -> list[int]:
 
 
 def compile_function(
-    graph_def: GraphDef, function: FunctionDef, part: Part, library: Mapping[str, FunctionDef]
+    graph_def: GraphDef,
+    function: FunctionDef,
+    part: Part,
+    library: Mapping[str, FunctionDef],
+    settings: Settings,
 ) -> None:
     body = read_function(function, library)
     nodes = compiled_nodes(body, range(body.own_count))
@@ -45,32 +54,33 @@ def compile_function(
         return
     (inner,) = encapsulate(graph_def, body, [Part(part.cluster, part.backend, nodes)])
     inner.attr[marks.UNOPTIMISED].b = True
+    bodies = [library[name] for name in functions_reached(inner.node_def, library)]
+    kinds = [kind for each in (inner, *bodies) for kind in read_function(each, library).kinds]
+    for each in bodies:
+        _shield(each)
     call = next(node for node in function.node_def if marks.is_cluster_call(node))
-    call.attr[GROUP].s = f"cluster_{part.cluster}".encode()
-    handles = [k for k, dtype in enumerate(call.attr["Tin"].list.type) if dtype == RESOURCE]
-    if handles:
-        # A loop reads its variables itself. It goes wherever the loader has put them.
-        call.device = ""
-        call.attr[CLASS_ATTRIBUTE].list.s.append(f"{CLASS_PREFIX}{call.input[handles[0]]}".encode())
+    if any(_is_beyond_tensorflow(kind) or kind.op in settings.relaxed_ops for kind in kinds):
+        guard(graph_def, function, call, inner, library, settings.max_compiles)
+    else:
+        call.attr["_XlaCompile"].b = True
 
 
-def shield(function: FunctionDef) -> None:
+def _is_beyond_tensorflow(kind: Kind) -> bool:
+    return not {RESOURCE, VARIANT}.isdisjoint((*kind.inputs, *kind.outputs))
+
+
+def _shield(function: FunctionDef) -> None:
     """In a session, Grappler would lower the body's loops and fuse its ops beyond XLA's reach."""
     if function.node_def and marks.UNOPTIMISED not in function.attr:
         function.attr[marks.UNOPTIMISED].b = True
         function.node_def[0].attr[marks.SHIELDED].b = True
 
 
-def bodies_of(node: NodeDef) -> list[str]:
-    values = (node.attr[name] for name in sorted(node.attr))
-    named = (value.list.func if value.HasField("list") else [value.func] for value in values)
-    return [function.name for functions in named for function in functions if function.name]
-
-
 def label_groups(graph: Graph, parts: Iterable[Part]) -> None:
     for part in parts:
+        label = _LIVE_PREFIX + str(next(_live_numbers)).encode()
         for node in compiled_nodes(graph, part.nodes):
-            graph.nodes[node].attr[GROUP].s = _LIVE_PREFIX + str(part.cluster).encode()
+            graph.nodes[node].attr[_GROUP].s = label
 
 
 def unfuse_groups(graph_def: GraphDef) -> None:
@@ -78,12 +88,5 @@ def unfuse_groups(graph_def: GraphDef) -> None:
     unfuse(graph_def, _is_labelled)
 
 
-def remove_labels(graph_def: GraphDef) -> None:
-    """Undoes `label_groups`: Grappler's passes since then may have changed the groups."""
-    for node in graph_def.node:
-        if _is_labelled(node):
-            del node.attr[GROUP]
-
-
 def _is_labelled(node: NodeDef) -> bool:
-    return GROUP in node.attr and bool(node.attr[GROUP].s.startswith(_LIVE_PREFIX))
+    return _GROUP in node.attr and bool(node.attr[_GROUP].s.startswith(_LIVE_PREFIX))

@@ -16,11 +16,12 @@ from tf_cluster_pass.device_names import parse_device
 from tf_cluster_pass.errors import ClusterPassError
 from tf_cluster_pass.rewrite import callbacks
 from tf_cluster_pass.rewrite.encapsulate.expand import drop_uncalled
-from tf_cluster_pass.rewrite.standalone import standalone
+from tf_cluster_pass.rewrite.encapsulate.marks import is_guarded_call
+from tf_cluster_pass.runtime import engine_gradient  # noqa: F401  # registers itself
 from tf_cluster_pass.runtime.engine_runner import EngineRunner
 from tf_cluster_pass.runtime.live_pause import paused
 from tf_cluster_pass.settings import Settings
-from tf_cluster_pass.tf_internals import GraphDef, eager_context, script_ops
+from tf_cluster_pass.tf_internals import GraphDef, script_ops
 
 _HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
 # TensorFlow turns these into its own errors, and any other exception into UnknownError.
@@ -54,7 +55,10 @@ def swap_in(
     for caller, site in callbacks.call_sites(graph_def):
         device = parse_device(site.call.device)
         is_here = device.is_local and device.type in (None, "CPU")
-        if is_here and not registry.runs_in_graph(site.backend) and starts(site.backend):
+        if is_guarded_call(site.call) and not is_live:
+            site.recompute_for_gradient()
+            callers.add(caller)
+        elif is_here and not registry.runs_in_graph(site.backend) and starts(site.backend):
             title = "" if is_quiet else f"Cluster {site.cluster}"
             runner = EngineRunner(title, site.backend, site.graph, site.arguments, settings)
             callback = _Callback(runner, site.arguments)
@@ -106,21 +110,3 @@ class _Callback(script_ops.EagerFunc):  # type: ignore[misc]
         except tf.errors.OpError as error:
             raise _PYTHON_ERRORS.get(type(error), RuntimeError)(error.message) from None
         return [tf.__internal__.EagerTensor(output, device or _HOST, None) for output in outputs]
-
-
-@tf.RegisterGradient(callbacks.GRADIENT)  # type: ignore[untyped-decorator]
-def _gradient(op: Any, *output_gradients: Any) -> list[Any]:
-    """TensorFlow computes the cluster again, and differentiates that."""
-    arguments = script_ops._py_funcs.get(op.get_attr("token").decode()).arguments
-    # The loaded function, and not the saved one, has the names of its custom gradients.
-    function = eager_context.context().get_function_def(op.get_attr(callbacks.FUNCTION).name)
-    graph = standalone(function, {}).pure()
-    inputs = [tf.identity(tensor) for tensor in op.inputs]
-    values = dict(zip((*arguments.data, *arguments.weights), inputs, strict=False))
-    if arguments.packed:
-        pieces = tf.split(inputs[-1], list(arguments.packed.values()))
-        values.update(zip(arguments.packed, pieces, strict=True))
-    given = {graph.inputs[position]: value for position, value in values.items()}
-    outputs = tf.import_graph_def(graph.graph_def, given, list(graph.outputs))
-    pairs = [pair for pair in zip(outputs, output_gradients, strict=True) if pair[1] is not None]
-    return list(tf.gradients([y for y, _ in pairs], inputs, [gradient for _, gradient in pairs]))

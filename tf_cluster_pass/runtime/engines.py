@@ -9,7 +9,6 @@ from tf_cluster_pass import attributes, pipeline
 from tf_cluster_pass.backends import registry
 from tf_cluster_pass.formats.model import Model
 from tf_cluster_pass.rewrite.encapsulate.marks import is_cluster_call
-from tf_cluster_pass.rewrite.xla import remove_labels
 from tf_cluster_pass.runtime.engine_swap import Engines, starts, swap_in
 from tf_cluster_pass.runtime.tuning import tune
 from tf_cluster_pass.settings import Settings
@@ -43,7 +42,6 @@ def swap_in_engines(meta_graph: MetaGraphDef, settings: Settings) -> Engines:
 
 def process_live(meta_graph: MetaGraphDef, settings: Settings, label: str) -> pipeline.Outcome:
     """A cluster function of a rewritten model comes as a graph too, and keeps its engine."""
-    remove_labels(meta_graph.graph_def)
     if settings.backend == registry.NONE:
         settings = replace(settings, backend=_stored_engine(meta_graph))
     choose = partial(tune, model=None) if settings.backend == registry.AUTO else None

@@ -25,6 +25,7 @@ def expand_clusters(meta_graph: MetaGraphDef, only: Container[int] | None = None
         return False
     expanded: set[str] = set()
     for caller in callers(graph_def):
+        expanded |= _drop_guards(caller, only)
         expanded |= _expand_in(caller, functions, only)
     drop_uncalled(graph_def, expanded)
     if not cluster_backends(meta_graph):
@@ -59,16 +60,37 @@ def drop_uncalled(graph_def: GraphDef, names: set[str]) -> None:
     """Removes those of the named functions that no call is left for."""
     library = graph_def.library
     gone = names - {
-        marks.callee(node)
+        node.attr[name].func.name
         for caller in callers(graph_def)
+        if isinstance(caller, GraphDef) or caller.signature.name not in names
         for node in nodes_of(caller)
-        if node.op in ops.CALLS and "f" in node.attr
+        if node.op in ops.CALLS or node.op in ops.IFS
+        for name in ("f", "then_branch", "else_branch")
+        if name in node.attr
     }
     if gone:
         library.function.sort(key=lambda function: function.signature.name in gone)
         del library.function[len(library.function) - len(gone) :]
         if not library.ListFields():
             graph_def.ClearField("library")
+
+
+def _drop_guards(caller: GraphDef | FunctionDef, only: Container[int] | None) -> set[str]:
+    """Makes each guarded call a plain one. Returns the functions that only held a compiled call."""
+    nodes, unused = nodes_of(caller), set()
+    for call in [node for node in nodes if marks.is_guarded_call(node)]:
+        if only is None or call.attr[marks.CALL_OF].i in only:
+            unused.add(call.attr["then_branch"].func.name)
+            call.attr["f"].func.name = marks.callee(call)
+            call.op = "StatefulPartitionedCall"
+            del call.input[0]
+            for name in ("Tcond", "then_branch", "else_branch", "output_shapes"):
+                call.attr.pop(name, None)
+            prefix = f"{call.name}/{marks.GUARD}"
+            for position in reversed(range(len(nodes))):
+                if nodes[position].name.startswith(prefix):
+                    del nodes[position]
+    return unused
 
 
 def _expand_in(
@@ -109,7 +131,7 @@ class _Expansion:
 
     def matches(self, call: NodeDef, function: FunctionDef) -> bool:
         names = {node.name for node in function.node_def}
-        recorded = {text for node in function.node_def for text in _recorded_controls(node)}
+        recorded = {text for texts in _recorded_controls(call).values() for text in texts}
         waits_for = {text for text in call.input if text.startswith("^")}
         positions = call.attr.get(marks.POSITIONS)
         return (
@@ -128,12 +150,12 @@ class _Expansion:
                 return str(call.input[tensor.node - body.arguments.start])
             return marks.spell(body, tensor, in_function=self._function is not None)
 
+        controls = _recorded_controls(call)
         for node, place in enumerate(call.attr[marks.POSITIONS].list.i):
             member = self._nodes.add()
             member.CopyFrom(body.nodes[node])
             inputs = [spell(tensor) for tensor in body.data_inputs(node)]
-            member.input[:] = inputs + (_recorded_controls(member) or member.input[len(inputs) :])
-            member.attr.pop(marks.CONTROL_INPUTS, None)
+            member.input[:] = inputs + controls.get(member.name, member.input[len(inputs) :])
             self._places[member.name] = place
             self._taken.add(member.name)
             if member.name in self._by_name:
@@ -169,6 +191,9 @@ class _Expansion:
         del self._nodes[count - len(self._dropped) :]
 
 
-def _recorded_controls(node: NodeDef) -> list[str]:
-    recorded = node.attr.get(marks.CONTROL_INPUTS)
-    return [text.decode(errors="replace") for text in recorded.list.s] if recorded else []
+def _recorded_controls(call: NodeDef) -> dict[str, list[str]]:
+    recorded = call.attr.get(marks.CONTROL_INPUTS)
+    records = (
+        [text.decode(errors="replace").split(" ") for text in recorded.list.s] if recorded else []
+    )
+    return {name: controls for name, *controls in records}

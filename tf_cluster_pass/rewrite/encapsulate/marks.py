@@ -10,14 +10,18 @@ from tf_cluster_pass.tf_internals import NodeDef
 CALL_OF = "_tcp_cluster"
 CALL_BACKEND = "_tcp_backend"
 POSITIONS = "_tcp_positions"  # where each node of its function stood in the caller
-# On a node of the function that waited for nodes outside: all of its control inputs.
+# For each member that waited for a node outside, its name and all of its control inputs: "a ^b ^c".
 CONTROL_INPUTS = "_tcp_control_inputs"
 # On a node of the caller that keeps the name of a node that moved into the function.
 STAND_IN = "_tcp_stand_in"
 # On the first node of a function to which we added UNOPTIMISED. The Python loader refuses a
 # function that has an attribute of ours.
 SHIELDED = "_tcp_shielded"
+# In the name of each node that decides whether a call is compiled, after the call's own name.
+GUARD = "tcp_guard_"
 
+# TensorFlow's own, on a call.
+CALL_ATTRIBUTES = ("f", "config", "config_proto", "executor_type")
 # TensorFlow's own, on functions.
 NOT_INLINED = "_noinline"
 UNOPTIMISED = "_tf_data_function"  # Grappler leaves the body as it is
@@ -27,8 +31,12 @@ def is_cluster_call(node: NodeDef) -> bool:
     return node.op in ops.CALLS and CALL_OF in node.attr and CALL_BACKEND in node.attr
 
 
+def is_guarded_call(node: NodeDef) -> bool:
+    return node.op == "If" and CALL_OF in node.attr and CALL_BACKEND in node.attr
+
+
 def callee(call: NodeDef) -> str:
-    return str(call.attr["f"].func.name)
+    return str(call.attr["else_branch" if call.op == "If" else "f"].func.name)
 
 
 def spell(graph: Graph, tensor: Tensor, in_function: bool) -> str:

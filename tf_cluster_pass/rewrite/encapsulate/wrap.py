@@ -9,7 +9,7 @@ in one place. Each part must be safe to run as one op, as a cluster is.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,11 +66,8 @@ def fill_function(function: FunctionDef, graph: Graph, part: Part, boundary: Bou
             arguments.get(tensor) or marks.spell(graph, tensor, in_function=True)
             for tensor in graph.data_inputs(node)
         ]
-        controls = copy.input[len(inputs) :]
-        inner = [text for text in controls if graph.index[text[1:]] in members]
-        if len(inner) < len(controls):
-            copy.attr[marks.CONTROL_INPUTS].list.s[:] = [text.encode() for text in controls]
-        copy.input[:] = inputs + inner
+        controls = [text for text in copy.input[len(inputs) :] if graph.index[text[1:]] in members]
+        copy.input[:] = inputs + controls
     for tensor, number in boundary.outputs.items():
         name = unused_name(f"result_{number}", graph.index)
         signature.output_arg.add(name=name, type=graph.kind(tensor.node).outputs[tensor.slot])
@@ -81,7 +78,7 @@ def fill_function(function: FunctionDef, graph: Graph, part: Part, boundary: Bou
     signature.is_stateful = any(graph.kind(node).is_stateful for node in part.nodes)
     function.attr[marks.NOT_INLINED].b = True
     # Two models may be imported into one graph, where equal names must mean equal functions.
-    digest = hashlib.sha256(part.backend.encode())
+    digest = hashlib.sha256(f"{part.backend} {graph.name}".encode())
     digest.update(function.SerializeToString(deterministic=True))
     signature.name = f"cluster_{part.cluster}_x{digest.hexdigest()[:16]}"
 
@@ -135,14 +132,16 @@ class _Caller:
             call.device = devices.pop()
         call.input.extend(map(self._input, boundary.inputs, boundary.entering))
         call.input.extend(f"^{graph.names[node]}" for node in boundary.waits_for)
-        call.attr["f"].func.name = signature.name
         call.attr["Tin"].list.type[:] = [argument.type for argument in signature.input_arg]
         call.attr["Tout"].list.type[:] = [result.type for result in signature.output_arg]
-        for name in ("config", "config_proto", "executor_type"):
+        for name in marks.CALL_ATTRIBUTES:
             call.attr[name].s = b""
+        call.attr["f"].func.name = signature.name
         call.attr[marks.CALL_OF].i = part.cluster
         call.attr[marks.CALL_BACKEND].s = part.backend.encode()
         call.attr[marks.POSITIONS].list.i[:] = part.nodes
+        if boundary.waits_for:
+            call.attr[marks.CONTROL_INPUTS].list.s.extend(self._control_records(part, boundary))
         self._copy_shapes(call, list(boundary.outputs))
         for node, output_count in boundary.named.items():
             self._add_stand_in(node, output_count, call.name)
@@ -157,6 +156,13 @@ class _Caller:
         last = len(graph)
         self._nodes.sort(key=lambda n: self._places.get(n.name, graph.index.get(n.name, last)))
         del self._nodes[len(self._nodes) - len(self._members) :]
+
+    def _control_records(self, part: Part, boundary: Boundary) -> Iterator[bytes]:
+        graph = self._graph
+        for node in part.nodes:
+            controls = [text for text in graph.nodes[node].input if text.startswith("^")]
+            if any(graph.index[text[1:]] in boundary.waits_for for text in controls):
+                yield " ".join([graph.names[node], *controls]).encode()
 
     def _add(self, name: str, op: str, place: int) -> NodeDef:
         self._places[name] = place
