@@ -41,7 +41,7 @@ class Sites:
 
     def where(self, test: Callable[[Kind], object]) -> BoolArray:
         passes: BoolArray = np.array([bool(test(kind)) for kind in self._kinds], dtype=np.bool_)
-        return passes[self._kind_of]
+        return np.take(passes, self._kind_of)
 
     def of_ops(self, trace: Trace) -> IntArray:
         """The site of each op."""
