@@ -21,8 +21,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import tensorflow as tf
 from tensorflow.core.framework.op_def_pb2 import OpList
 
-from tf_cluster_pass.analysis.shapes.oracle import Operand, Oracle
-from tf_cluster_pass.analysis.shapes.values import INDEX_TYPES, Site
+from tf_cluster_pass.analysis.shapes.oracle import Oracle
+from tf_cluster_pass.analysis.shapes.values import INDEX_TYPES, Operand, Site
 from tf_cluster_pass.graph.kinds import KindTable
 from tf_cluster_pass.tf_internals import NodeDef, OpDef, pywrap_tf_session, types_pb2
 

@@ -9,9 +9,9 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from tf_cluster_pass.analysis.shapes.oracle import Operand, Oracle
+from tf_cluster_pass.analysis.shapes.oracle import Oracle
 from tf_cluster_pass.analysis.shapes.rules import Conflict
-from tf_cluster_pass.analysis.shapes.values import PartialShape, Site
+from tf_cluster_pass.analysis.shapes.values import Operand, PartialShape, Site
 from tf_cluster_pass.errors import (
     ClusterPassError,
     MalformedGraphError,

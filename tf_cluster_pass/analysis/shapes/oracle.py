@@ -14,15 +14,10 @@ import numpy as np
 import tensorflow as tf
 
 from tf_cluster_pass.analysis.shapes import safety
-from tf_cluster_pass.analysis.shapes.values import PartialShape, Site, numpy_type
+from tf_cluster_pass.analysis.shapes.values import Operand, PartialShape, Site, numpy_type
 from tf_cluster_pass.tf_internals import AttrValue
 
 _OPS_PER_SCRATCH_GRAPH = 2000
-
-
-class Operand(NamedTuple):
-    shape: PartialShape
-    content: tuple[Any, ...] | None = None
 
 
 class Answer(NamedTuple):

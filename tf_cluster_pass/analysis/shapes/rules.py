@@ -16,9 +16,10 @@ import numpy as np
 
 from tf_cluster_pass.analysis.expansion import PASSES_ON
 from tf_cluster_pass.analysis.shapes import containers, folding
-from tf_cluster_pass.analysis.shapes.oracle import Answer, Operand, Oracle
+from tf_cluster_pass.analysis.shapes.oracle import Answer, Oracle
 from tf_cluster_pass.analysis.shapes.values import (
     INDEX_TYPES,
+    Operand,
     PartialShape,
     Site,
     Value,

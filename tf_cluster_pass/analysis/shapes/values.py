@@ -66,6 +66,13 @@ class Value(NamedTuple):
         return self._replace(known=None, is_certain=False)
 
 
+class Operand(NamedTuple):
+    """A tensor as TensorFlow's shape functions see it."""
+
+    shape: PartialShape
+    content: tuple[Any, ...] | None = None
+
+
 class Site(NamedTuple):
     """A node with the values that it is given."""
 

@@ -3,8 +3,9 @@
 The allocator grows by regions whose sizes are powers of two, and it splits a free chunk only if
 that is at least twice the request, or 128 MiB larger. So the first buffer of a new size takes a
 whole power of two, while a later one is often cut to size. Which of them a given tensor will be
-depends on the allocator's past and on thread timing, so each is charged the mean of the two.
-Weights are allocated one after another at load, and pack closely.
+depends on the allocator's past and on thread timing, so each is charged two thirds of the way up:
+too high an estimate costs some room, and too low a one ends the run. Weights are only aligned.
+They are allocated one after another at load, and mostly pack closely.
 """
 
 from __future__ import annotations
@@ -27,4 +28,4 @@ def with_slack(sizes: IntArray) -> IntArray:
     sizes = aligned(sizes)
     _, exponent = np.frexp(np.maximum(sizes - 1, 0))
     whole = np.where(sizes > 0, 1 << ints(exponent), 0)
-    return aligned(sizes + np.clip(whole - sizes, 0, _MOST_LEFT_UNSPLIT) // 2)
+    return aligned(sizes + np.clip(whole - sizes, 0, _MOST_LEFT_UNSPLIT) * 2 // 3)

@@ -1,0 +1,39 @@
+"""What the model takes for granted about TensorFlow, seen in the BFC allocator's own figures."""
+
+import json
+import os
+import subprocess
+import sys
+
+from tests.support.memory import MIB
+
+PROGRAM = """
+import json, tensorflow as tf
+
+def extra_bytes(function, *inputs):
+    before = tf.config.experimental.get_memory_info("CPU:0")["current"]
+    tf.config.experimental.reset_memory_stats("CPU:0")
+    tf.function(function)(*inputs)
+    return tf.config.experimental.get_memory_info("CPU:0")["peak"] - before
+
+one = tf.constant(1.0)
+found = {"first of its size": extra_bytes(lambda x: tf.fill([10 * 2**20], x), one)}
+x = tf.ones([1024, 1024])
+found["chain"] = extra_bytes(lambda x: tf.reshape(tf.nn.relu(tf.tanh(x) + 1.0), [-1]), x)
+table, row = tf.Variable(tf.ones([4096, 1024])), tf.ones([1024, 1])
+found["read"] = extra_bytes(lambda row: table @ row, row)
+tf.gather(table, [0])
+found["read after gather"] = extra_bytes(lambda row: table @ row, row)
+print(json.dumps(found))
+"""
+
+
+def test_slack_reuse_and_copy_on_read_are_real():
+    environment = {**os.environ, "TF_CPU_ALLOCATOR_USE_BFC": "true", "CUDA_VISIBLE_DEVICES": "-1"}
+    command = [sys.executable, "-c", PROGRAM]
+    output = subprocess.run(command, env=environment, capture_output=True, check=True, timeout=300)
+    found = {name: size // MIB for name, size in json.loads(output.stdout).items()}
+    assert found["first of its size"] == 64  # for a request of 40 MiB
+    assert 4 <= found["chain"] < 8
+    assert found["read"] < 4
+    assert found["read after gather"] >= 16
