@@ -24,13 +24,13 @@ from tf_cluster_pass.graph.build import read_program
 from tf_cluster_pass.graph.program import Program
 from tf_cluster_pass.placement.planner import place
 from tf_cluster_pass.placement.result import Placement
-from tf_cluster_pass.plan import Plan, make_plan
+from tf_cluster_pass.planning import Plan, make_plan
 from tf_cluster_pass.protos.report_pb2 import Report
 from tf_cluster_pass.reporting.build import FORMAT_VERSION, build_report
-from tf_cluster_pass.rewrite.devices import apply_devices, clear_devices, restore_devices
-from tf_cluster_pass.rewrite.encapsulate import expand_clusters
-from tf_cluster_pass.rewrite.inline import inline_calls
-from tf_cluster_pass.rewrite.tags import apply_tags, remove_tags
+from tf_cluster_pass.rewriting.devices import apply_devices, clear_devices, restore_devices
+from tf_cluster_pass.rewriting.encapsulate import expand_clusters
+from tf_cluster_pass.rewriting.inline import inline_calls
+from tf_cluster_pass.rewriting.tags import apply_tags, remove_tags
 from tf_cluster_pass.settings import Settings
 from tf_cluster_pass.tf_internals import MetaGraphDef
 

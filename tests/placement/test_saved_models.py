@@ -14,7 +14,7 @@ from tests.support.placing import (
     read_saved,
 )
 from tf_cluster_pass.device_names import parse_device
-from tf_cluster_pass.rewrite.devices import clear_devices, restore_devices
+from tf_cluster_pass.rewriting.devices import clear_devices, restore_devices
 from tf_cluster_pass.settings import Pin
 
 tf1 = tf.compat.v1

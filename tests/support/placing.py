@@ -12,7 +12,7 @@ from tf_cluster_pass.graph.program import Program
 from tf_cluster_pass.placement.planner import place
 from tf_cluster_pass.placement.result import Placement
 from tf_cluster_pass.placement.search.problem import Fits
-from tf_cluster_pass.rewrite.devices import apply_devices, restore_devices
+from tf_cluster_pass.rewriting.devices import apply_devices, restore_devices
 from tf_cluster_pass.settings import DeviceSetting, Settings
 from tf_cluster_pass.tf_internals import MetaGraphDef, SavedModel, eager_context
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from tf_cluster_pass.backends import registry
 from tf_cluster_pass.graph.read import functions_of
-from tf_cluster_pass.plan import Cluster, Plan
-from tf_cluster_pass.rewrite import xla
-from tf_cluster_pass.rewrite.encapsulate import Part, encapsulate
-from tf_cluster_pass.rewrite.encapsulate.boundary import visible_tensors
-from tf_cluster_pass.rewrite.standalone import functions_reached
+from tf_cluster_pass.planning import Cluster, Plan
+from tf_cluster_pass.rewriting import xla
+from tf_cluster_pass.rewriting.encapsulate import Part, encapsulate
+from tf_cluster_pass.rewriting.encapsulate.boundary import visible_tensors
+from tf_cluster_pass.rewriting.standalone import functions_reached
 
 
 def apply_backends(plan: Plan) -> None:

@@ -27,7 +27,7 @@ from tf_cluster_pass.graph.kinds import RESOURCE, STRING, VARIANT, Kind, KindTab
 from tf_cluster_pass.graph.program import Program
 from tf_cluster_pass.graph.reach import needed, reached
 from tf_cluster_pass.graph.view import CONTROL, Graph
-from tf_cluster_pass.rewrite.unfuse import plain_nodes
+from tf_cluster_pass.rewriting.unfuse import plain_nodes
 from tf_cluster_pass.settings import Settings
 from tf_cluster_pass.tf_internals import NodeDef
 

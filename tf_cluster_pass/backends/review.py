@@ -27,12 +27,12 @@ from tf_cluster_pass.errors import ClusterPassError
 from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.kinds import RESOURCE, STRING, VARIANT
 from tf_cluster_pass.graph.view import Graph, Tensor
-from tf_cluster_pass.plan import Cluster, Plan
-from tf_cluster_pass.rewrite.encapsulate import Part
-from tf_cluster_pass.rewrite.encapsulate.boundary import Boundary, boundaries, visible_tensors
-from tf_cluster_pass.rewrite.encapsulate.wrap import fill_function
-from tf_cluster_pass.rewrite.standalone import Standalone, standalone
-from tf_cluster_pass.rewrite.xla import compiled_nodes
+from tf_cluster_pass.planning import Cluster, Plan
+from tf_cluster_pass.rewriting.encapsulate import Part
+from tf_cluster_pass.rewriting.encapsulate.boundary import Boundary, boundaries, visible_tensors
+from tf_cluster_pass.rewriting.encapsulate.wrap import fill_function
+from tf_cluster_pass.rewriting.standalone import Standalone, standalone
+from tf_cluster_pass.rewriting.xla import compiled_nodes
 from tf_cluster_pass.tf_internals import FunctionDef
 
 _MAX_REASON_LENGTH = 300

@@ -16,7 +16,7 @@ from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.program import Program
 from tf_cluster_pass.graph.reach import needed, reached
 from tf_cluster_pass.graph.view import CONTROL
-from tf_cluster_pass.plan import Cluster, Plan
+from tf_cluster_pass.planning import Cluster, Plan
 from tf_cluster_pass.protos.report_pb2 import NOTANOP, GraphReport, LeftOut, Report
 from tf_cluster_pass.reporting.details import add_details
 

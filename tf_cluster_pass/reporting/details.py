@@ -10,7 +10,7 @@ from tf_cluster_pass.arrays import IntArray, indices
 from tf_cluster_pass.clustering.cluster import NO_CLUSTER, Clustering
 from tf_cluster_pass.clustering.reasons import evidence
 from tf_cluster_pass.graph.view import CONTROL, Graph
-from tf_cluster_pass.plan import Plan
+from tf_cluster_pass.planning import Plan
 from tf_cluster_pass.protos.report_pb2 import DEADNESS, NOTANOP, SAMECLUSTER, GraphReport
 
 

@@ -14,8 +14,8 @@ from tf_cluster_pass.formats.disk import AnyPath
 from tf_cluster_pass.formats.model import Model, open_model
 from tf_cluster_pass.graph.build import read_program
 from tf_cluster_pass.reporting.text import duration, table
-from tf_cluster_pass.rewrite import rehearsal
-from tf_cluster_pass.rewrite.encapsulate import cluster_backends, expand_clusters
+from tf_cluster_pass.rewriting import rehearsal
+from tf_cluster_pass.rewriting.encapsulate import cluster_backends, expand_clusters
 from tf_cluster_pass.runtime import compare, visible, workers
 from tf_cluster_pass.runtime.engines import process_model, swap_in_engines
 from tf_cluster_pass.runtime.examples import Array

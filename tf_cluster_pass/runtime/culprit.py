@@ -19,8 +19,8 @@ from tf_cluster_pass.formats.model import Model
 from tf_cluster_pass.graph.build import read_program
 from tf_cluster_pass.graph.program import Program
 from tf_cluster_pass.graph.view import Graph, Tensor
-from tf_cluster_pass.rewrite.encapsulate import cluster_backends, expand_clusters
-from tf_cluster_pass.rewrite.inline import inline_calls
+from tf_cluster_pass.rewriting.encapsulate import cluster_backends, expand_clusters
+from tf_cluster_pass.rewriting.inline import inline_calls
 from tf_cluster_pass.runtime.execute import RUN_ERRORS, copy_of
 from tf_cluster_pass.runtime.restore import checkpoint_in, checkpoint_objects, is_same_value
 from tf_cluster_pass.runtime.uses import uses_of

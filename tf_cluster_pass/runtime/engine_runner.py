@@ -25,8 +25,8 @@ from absl import logging
 from tf_cluster_pass.backends import differences, registry
 from tf_cluster_pass.backends.interface import ClusterGraph, Executable
 from tf_cluster_pass.backends.review import gist
-from tf_cluster_pass.rewrite.callbacks import Arguments
-from tf_cluster_pass.rewrite.standalone import Standalone
+from tf_cluster_pass.rewriting.callbacks import Arguments
+from tf_cluster_pass.rewriting.standalone import Standalone
 from tf_cluster_pass.runtime import compare
 from tf_cluster_pass.settings import Settings
 

@@ -14,9 +14,9 @@ from absl import logging
 from tf_cluster_pass.backends import registry
 from tf_cluster_pass.device_names import parse_device
 from tf_cluster_pass.errors import ClusterPassError
-from tf_cluster_pass.rewrite import callbacks
-from tf_cluster_pass.rewrite.encapsulate.expand import drop_uncalled
-from tf_cluster_pass.rewrite.encapsulate.marks import is_guarded_call
+from tf_cluster_pass.rewriting import callbacks
+from tf_cluster_pass.rewriting.encapsulate.expand import drop_uncalled
+from tf_cluster_pass.rewriting.encapsulate.marks import is_guarded_call
 from tf_cluster_pass.runtime import engine_gradient  # noqa: F401  # registers itself
 from tf_cluster_pass.runtime.engine_runner import EngineRunner
 from tf_cluster_pass.runtime.live_pause import paused

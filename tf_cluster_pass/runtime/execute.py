@@ -22,7 +22,7 @@ from tf_cluster_pass.formats.write import staged
 from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.interface import tensor_names
 from tf_cluster_pass.graph.read import functions_of, read_graph
-from tf_cluster_pass.rewrite.rehearsal import named_devices, nodes_of, rename_devices
+from tf_cluster_pass.rewriting.rehearsal import named_devices, nodes_of, rename_devices
 from tf_cluster_pass.runtime import visible
 from tf_cluster_pass.runtime.entries import Entry, entries_of, initialisers
 from tf_cluster_pass.runtime.examples import Array

@@ -16,8 +16,8 @@ from tf_cluster_pass.errors import DoesNotFitError
 from tf_cluster_pass.formats.model import Model
 from tf_cluster_pass.formats.write import staged
 from tf_cluster_pass.protos.report_pb2 import Report
-from tf_cluster_pass.rewrite import rehearsal
-from tf_cluster_pass.rewrite.encapsulate import cluster_backends
+from tf_cluster_pass.rewriting import rehearsal
+from tf_cluster_pass.rewriting.encapsulate import cluster_backends
 from tf_cluster_pass.runtime.engine_swap import Engines
 from tf_cluster_pass.runtime.engines import process_model, swap_in_engines
 from tf_cluster_pass.runtime.execute import copy_of

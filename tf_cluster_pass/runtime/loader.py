@@ -14,7 +14,7 @@ from tf_cluster_pass.errors import BadInputError, UnsupportedGraphError
 from tf_cluster_pass.formats.disk import AnyPath
 from tf_cluster_pass.formats.model import Model, open_model
 from tf_cluster_pass.protos.report_pb2 import Report
-from tf_cluster_pass.rewrite import rehearsal
+from tf_cluster_pass.rewriting import rehearsal
 from tf_cluster_pass.runtime import visible, workers
 from tf_cluster_pass.runtime.layout import Layout
 from tf_cluster_pass.runtime.ngraph import resolve_settings

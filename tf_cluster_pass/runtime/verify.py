@@ -23,8 +23,8 @@ from tf_cluster_pass.formats.disk import AnyPath
 from tf_cluster_pass.formats.model import Model, open_model
 from tf_cluster_pass.graph.build import read_program
 from tf_cluster_pass.graph.program import Program
-from tf_cluster_pass.rewrite import rehearsal
-from tf_cluster_pass.rewrite.encapsulate import cluster_backends
+from tf_cluster_pass.rewriting import rehearsal
+from tf_cluster_pass.rewriting.encapsulate import cluster_backends
 from tf_cluster_pass.runtime import compare, visible, workers
 from tf_cluster_pass.runtime.culprit import find_culprit
 from tf_cluster_pass.runtime.engines import swap_in_engines

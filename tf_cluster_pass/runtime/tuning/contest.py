@@ -16,10 +16,10 @@ from tf_cluster_pass.backends.call import private_session
 from tf_cluster_pass.backends.review import gist
 from tf_cluster_pass.graph.build import read_program
 from tf_cluster_pass.graph.view import MAIN
-from tf_cluster_pass.plan import Cluster, Plan
+from tf_cluster_pass.planning import Cluster, Plan
 from tf_cluster_pass.protos.report_pb2 import Timing
-from tf_cluster_pass.rewrite.sandbox import make_variable
-from tf_cluster_pass.rewrite.standalone import VARIABLE_DTYPE, Standalone
+from tf_cluster_pass.rewriting.sandbox import make_variable
+from tf_cluster_pass.rewriting.standalone import VARIABLE_DTYPE, Standalone
 from tf_cluster_pass.runtime.engine_runner import mismatch
 from tf_cluster_pass.runtime.engine_swap import Engines, swap_in
 from tf_cluster_pass.runtime.execute import RUN_ERRORS

@@ -17,7 +17,7 @@ import tf_cluster_pass
 from tf_cluster_pass.backends import registry
 from tf_cluster_pass.formats import cache as disk_cache
 from tf_cluster_pass.formats.processor import processor_name
-from tf_cluster_pass.plan import Plan
+from tf_cluster_pass.planning import Plan
 from tf_cluster_pass.protos.report_pb2 import Report
 
 _TUNING_WARNING = "Tuning ran out of time"

@@ -26,10 +26,10 @@ from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.build import read_program
 from tf_cluster_pass.graph.kinds import Kind
 from tf_cluster_pass.graph.view import CONTROL
-from tf_cluster_pass.plan import Cluster, Plan
-from tf_cluster_pass.rewrite import rehearsal, sandbox
-from tf_cluster_pass.rewrite.callbacks import call_sites
-from tf_cluster_pass.rewrite.devices import apply_devices
+from tf_cluster_pass.planning import Cluster, Plan
+from tf_cluster_pass.rewriting import rehearsal, sandbox
+from tf_cluster_pass.rewriting.callbacks import call_sites
+from tf_cluster_pass.rewriting.devices import apply_devices
 from tf_cluster_pass.runtime import visible
 from tf_cluster_pass.runtime.engine_swap import swap_in
 from tf_cluster_pass.runtime.execute import Entry, Runner, SessionRunner

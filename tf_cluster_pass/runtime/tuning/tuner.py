@@ -21,7 +21,7 @@ from tf_cluster_pass.backends.review import Review
 from tf_cluster_pass.backends.select import offers_for
 from tf_cluster_pass.device_names import parse_device
 from tf_cluster_pass.formats.model import Model
-from tf_cluster_pass.plan import Cluster, Plan
+from tf_cluster_pass.planning import Cluster, Plan
 from tf_cluster_pass.protos.report_pb2 import Timing
 from tf_cluster_pass.reporting.text import counted
 from tf_cluster_pass.runtime.execute import RUN_ERRORS

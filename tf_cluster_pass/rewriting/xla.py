@@ -19,10 +19,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from tf_cluster_pass.graph.kinds import RESOURCE, VARIANT, Kind
 from tf_cluster_pass.graph.read import read_function
 from tf_cluster_pass.graph.view import Graph
-from tf_cluster_pass.rewrite.encapsulate import Part, encapsulate, marks
-from tf_cluster_pass.rewrite.standalone import functions_reached
-from tf_cluster_pass.rewrite.unfuse import unfuse
-from tf_cluster_pass.rewrite.xla_guard import guard
+from tf_cluster_pass.rewriting.encapsulate import Part, encapsulate, marks
+from tf_cluster_pass.rewriting.standalone import functions_reached
+from tf_cluster_pass.rewriting.unfuse import unfuse
+from tf_cluster_pass.rewriting.xla_guard import guard
 from tf_cluster_pass.settings import Settings
 from tf_cluster_pass.tf_internals import FunctionDef, GraphDef, NodeDef
 

@@ -9,7 +9,7 @@ from tests.support import graphs, running
 from tests.support.engines import Rewritten, assert_close, building, layer, placeholder, values
 from tests.support.passes import case_count, run_pass, tagged
 from tests.support.random_programs import INPUTS, RandomProgram
-from tf_cluster_pass.rewrite.encapsulate import cluster_backends, expand_clusters
+from tf_cluster_pass.rewriting.encapsulate import cluster_backends, expand_clusters
 
 tf1 = tf.compat.v1
 barrier = tf.math.special.bessel_j0

@@ -10,7 +10,7 @@ from tf_cluster_pass.analysis.static_input_table import STATIC_INPUTS
 from tf_cluster_pass.analysis.static_inputs import static_slots
 from tf_cluster_pass.graph.kinds import Kind
 from tf_cluster_pass.graph.view import Graph
-from tf_cluster_pass.plan import Plan
+from tf_cluster_pass.planning import Plan
 from tf_cluster_pass.tf_internals import AttrValue, GraphDef, NodeDef
 
 

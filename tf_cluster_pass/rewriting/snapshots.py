@@ -8,8 +8,8 @@ import numpy as np
 
 from tf_cluster_pass.arrays import grouped, indices, intern
 from tf_cluster_pass.graph.view import CONTROL, Tensor
-from tf_cluster_pass.plan import Cluster, Plan
-from tf_cluster_pass.rewrite.tags import tag
+from tf_cluster_pass.planning import Cluster, Plan
+from tf_cluster_pass.rewriting.tags import tag
 from tf_cluster_pass.tf_internals import GraphDef
 
 Tagged = Iterator[tuple[str, list[int], int | None]]  # a graph, its nodes, and their cluster

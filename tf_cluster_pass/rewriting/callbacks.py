@@ -19,9 +19,9 @@ import tensorflow as tf
 
 from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.read import functions_of
-from tf_cluster_pass.rewrite.encapsulate import marks
-from tf_cluster_pass.rewrite.encapsulate.expand import callers, nodes_of
-from tf_cluster_pass.rewrite.standalone import VARIABLE_DTYPE, Library, Standalone, standalone
+from tf_cluster_pass.rewriting.encapsulate import marks
+from tf_cluster_pass.rewriting.encapsulate.expand import callers, nodes_of
+from tf_cluster_pass.rewriting.standalone import VARIABLE_DTYPE, Library, Standalone, standalone
 from tf_cluster_pass.tf_internals import FunctionDef, GraphDef, NodeDef, types_pb2
 
 # On a node of a loaded model: the cluster's function, and the op type of its gradient.

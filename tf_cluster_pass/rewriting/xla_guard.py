@@ -13,8 +13,8 @@ from typing import Any
 import tensorflow as tf
 
 from tf_cluster_pass.graph.kinds import RESOURCE
-from tf_cluster_pass.rewrite.encapsulate import marks
-from tf_cluster_pass.rewrite.standalone import Library, standalone
+from tf_cluster_pass.rewriting.encapsulate import marks
+from tf_cluster_pass.rewriting.standalone import Library, standalone
 from tf_cluster_pass.tf_internals import AttrValue, FunctionDef, GraphDef, NodeDef, op_def_registry
 
 

@@ -15,8 +15,8 @@ from typing import Any
 
 from tf_cluster_pass.graph.kinds import RESOURCE
 from tf_cluster_pass.graph.view import Graph, Tensor
-from tf_cluster_pass.rewrite.encapsulate import marks
-from tf_cluster_pass.rewrite.encapsulate.boundary import Boundary, boundaries
+from tf_cluster_pass.rewriting.encapsulate import marks
+from tf_cluster_pass.rewriting.encapsulate.boundary import Boundary, boundaries
 from tf_cluster_pass.tf_internals import FunctionDef, GraphDef, NodeDef
 
 _SHAPES = "_output_shapes"

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tf_cluster_pass import attributes
-from tf_cluster_pass.rewrite.encapsulate import expand_clusters
+from tf_cluster_pass.rewriting.encapsulate import expand_clusters
 from tf_cluster_pass.tf_internals import MetaGraphDef, NodeDef, op_def_registry
 
 _SEEDS = frozenset({"seed", "seed2"})

@@ -13,7 +13,7 @@ from typing import Any
 from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.read import functions_of, read_function
 from tf_cluster_pass.graph.view import Graph, Tensor
-from tf_cluster_pass.rewrite.encapsulate import marks
+from tf_cluster_pass.rewriting.encapsulate import marks
 from tf_cluster_pass.tf_internals import FunctionDef, GraphDef, MetaGraphDef, NodeDef
 
 
