@@ -1,19 +1,18 @@
 """Cluster a TensorFlow graph, split it over devices, and run each part on its fastest engine.
 
-Each name is imported on first use, because importing TensorFlow takes seconds.
+Each name is imported on first use, because importing TensorFlow takes seconds. `__init__.pyi`
+lists the same names for editors and type checkers.
 """
 
 from __future__ import annotations
 
 import importlib
-import sys
-import types
 from typing import Any
 
 __version__ = "0.1.0"
 
 _NAMES_BY_MODULE = {
-    "api": "OptimizeResult devices explain optimize plan rewrite summary verify",
+    "api": "OptimizeResult bench devices explain optimize plan rewrite summary verify",
     "backends.interface": "Backend ClusterGraph Operation",
     "errors": """BadInputError ClusterPassError DoesNotFitError InternalError MalformedGraphError
         ShapeMismatchError UnsupportedGraphError WorkerError""",
@@ -37,13 +36,3 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
-
-
-class _Package(types.ModuleType):
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Importing the submodules `plan` and `rewrite` must not hide the functions.
-        if not (name in _MODULES and isinstance(value, types.ModuleType)):
-            super().__setattr__(name, value)
-
-
-sys.modules[__name__].__class__ = _Package

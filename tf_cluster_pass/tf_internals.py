@@ -24,17 +24,20 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 from tensorflow.core.util.event_pb2 import Event
 from tensorflow.python.client import device_lib, pywrap_tf_session
-from tensorflow.python.eager import context as eager_context
-from tensorflow.python.eager import record as tape
-from tensorflow.python.eager import wrap_function
-from tensorflow.python.framework import function_def_to_graph, kernels, op_def_registry
-from tensorflow.python.framework import ops as framework_ops
-from tensorflow.python.grappler import cluster as grappler_cluster
-from tensorflow.python.grappler import item as grappler_item
-from tensorflow.python.grappler import tf_optimizer
+from tensorflow.python.eager import context as eager_context, record as tape, wrap_function
+from tensorflow.python.framework import (
+    function_def_to_graph,
+    kernels,
+    op_def_registry,
+    ops as framework_ops,
+)
+from tensorflow.python.grappler import (
+    cluster as grappler_cluster,
+    item as grappler_item,
+    tf_optimizer,
+)
 from tensorflow.python.ops import script_ops
-from tensorflow.python.saved_model import load as saved_model_load
-from tensorflow.python.saved_model import loader_impl, pywrap_saved_model
+from tensorflow.python.saved_model import load as saved_model_load, loader_impl, pywrap_saved_model
 
 __all__ = [
     "AssetFileDef",
