@@ -17,7 +17,9 @@ import os
 import statistics
 import sys
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 # These must be set before TensorFlow is imported.
 os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"
@@ -32,6 +34,8 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 
 import tf_cluster_pass as tcp
 from tf_cluster_pass.tf_internals import grappler_cluster, grappler_item
+
+Result = TypeVar("Result")
 
 MEDIAN_TARGET = 0.10
 LOWEST_TARGET = -0.10
@@ -62,7 +66,7 @@ def grappler_peak(model: Path, batch_size: int) -> int:
     serve = tf.function(lambda x: loaded.signatures["serving_default"](x=x))
     spec = tf.TensorSpec.from_tensor(example(model, batch_size))
     frozen = convert_variables_to_constants_v2(serve.get_concrete_function(spec))
-    meta_graph = tf.compat.v1.train.export_meta_graph(graph=frozen.graph)
+    meta_graph = tf.compat.v1.MetaGraphDef(graph_def=frozen.graph.as_graph_def())
     meta_graph.collection_def["train_op"].node_list.value.extend(t.op.name for t in frozen.outputs)
     device = NamedDevice(name="/job:localhost/replica:0/task:0/device:CPU:0")
     device.properties.type, device.properties.num_cores = "CPU", os.cpu_count() or 1
@@ -77,11 +81,11 @@ def planned_peak(model: Path, batch_size: int) -> int:
     return int(report.devices[0].peak_bytes)
 
 
-def in_fresh_process(task: Callable[..., int | None], *arguments: object) -> int | None:
+def in_fresh_process(task: Callable[..., Result], *arguments: object) -> Result:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["tensorflow", "keras"])
-    with context.Pool(1) as pool:
-        return pool.apply(task, arguments)
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(task, *arguments).result()
 
 
 def summary(name: str, errors: list[float]) -> str:
@@ -102,7 +106,7 @@ def main() -> int:
     def cached(task: Callable[[Path, int], int], model: Path, batch_size: int) -> int:
         key = f"{task.__name__} {model.name} {batch_size}"
         if key not in cache:
-            cache[key] = in_fresh_process(task, model, batch_size) or 0
+            cache[key] = in_fresh_process(task, model, batch_size)
             if options.cache:
                 options.cache.write_text(json.dumps(cache, indent=1))
         return cache[key]
