@@ -23,6 +23,8 @@ from tf_cluster_pass.protos.report_pb2 import DeviceReport, Report
 from tf_cluster_pass.reporting import outputs
 from tf_cluster_pass.reporting.explain.explain import explain_nodes
 from tf_cluster_pass.reporting.summary import summary
+from tf_cluster_pass.runtime.bench import Bench
+from tf_cluster_pass.runtime.bench import bench as bench_model
 from tf_cluster_pass.runtime.engines import process_model
 from tf_cluster_pass.runtime.ngraph import resolve_settings
 from tf_cluster_pass.runtime.verification import Verification
@@ -32,6 +34,7 @@ from tf_cluster_pass.tf_internals import GraphDef
 
 __all__ = [
     "OptimizeResult",
+    "bench",
     "devices",
     "explain",
     "optimize",
@@ -96,6 +99,11 @@ def verify(
 ) -> Verification:
     """Runs both models on the same inputs. The result has `is_same`, and prints as a table."""
     return verify_models(model, out, resolve_settings(**options), tolerance=tolerance)
+
+
+def bench(model: AnyPath, **options: Any) -> Bench:
+    """Times the model under each back end and in stock TensorFlow. It prints as a table."""
+    return bench_model(model, resolve_settings(**options))
 
 
 def devices(**options: Any) -> list[DeviceReport]:

@@ -70,10 +70,9 @@ def devices(**flags: Any) -> int:
 
 def bench(model: str, **flags: Any) -> int:
     _start_tensorflow()
-    from tf_cluster_pass.runtime import bench
+    from tf_cluster_pass import api
 
-    result = bench.bench(model, resolve_settings(**flags, spelled_as_flags=True))
-    show(str(result))
+    show(str(api.bench(model, **flags, spelled_as_flags=True)))
     return DONE
 
 
