@@ -36,7 +36,7 @@ PUBLIC_NAMES = """
     WorkerError bench devices disable enable explain get_backend get_disabled_ops is_enabled
     is_logging_placement list_backends load optimize plan report_of reports rewrite set_backend
     set_disabled_ops start_logging_placement stop_logging_placement summary update_config verify
-""".split()
+""".split()  # noqa: SIM905
 
 
 def imports():
@@ -89,6 +89,6 @@ def test_one_module_imports_tensorflows_private_api():
 
 def test_the_search_needs_no_tensorflow():
     program = (
-        "import sys, tf_cluster_pass.placement.search.solve; sys.exit('tensorflow' in sys.modules)"
+        "import sys, tf_cluster_pass.placement.search.solver; sys.exit('tensorflow' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

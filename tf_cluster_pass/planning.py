@@ -1,4 +1,4 @@
-"""What the pass decided for one MetaGraph. It is only data; `rewriting/` and `backends/` apply it."""
+"""What the pass decided for one MetaGraph. It is data: `rewriting/` and `backends/` apply it."""
 
 from __future__ import annotations
 
