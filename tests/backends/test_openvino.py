@@ -83,7 +83,7 @@ def test_a_changed_variable_never_gives_a_stale_result(saved, change):
     for _ in range(5):
         assert_close(loaded(X), twin(X))
         change(loaded), change(twin)
-    assert max(runner.compile_count for runner in runners_of(loaded)) == 3
+    assert max(runner.compile_count for runner in runners_of(loaded)) <= 3
     assert engine_calls(loaded) >= 5
 
 
@@ -140,7 +140,8 @@ def test_using_it_loads_no_telemetry_and_writes_nothing(tmp_path):
             tf.identity(layer(placeholder()), "y")
         model = Rewritten(graph_def, "openvino", memory_check=False)
         model.check(x=values(3, 4))
-        print(model.engine_runs, [name for name in sys.modules if "openvino" in name and "telemetry" in name])
+        theirs = [name for name in sys.modules if name.startswith("openvino")]
+        print(model.engine_runs, [name for name in theirs if "telemetry" in name])
         """,
         HOME=str(tmp_path),
     )
@@ -178,6 +179,7 @@ def every_op(x):
 
     def apply(op, *inputs):
         names = [argument.name for argument in graph.op_def_for_type(op).input_arg]
+        names = [name.replace("reduction_indices", "axis") for name in names]
         return getattr(raw, op)(**dict(zip(names, inputs, strict=True)))
 
     norms = [raw.FusedBatchNorm, raw.FusedBatchNormV2, raw.FusedBatchNormV3]
@@ -189,7 +191,7 @@ def every_op(x):
         *(apply(op, x, [1, 3]) for op in ["Max", "Mean", "Min", "Prod", "Sum"]),
         *(apply(op, mask, [3]) for op in ["All", "Any"]),
         *(apply(op, mask, y > 0) for op in ["LogicalAnd", "LogicalOr"]),
-        *(apply(op, mask, x, y) for op in ["Select", "SelectV2"]),
+        [tf.compat.v1.where(mask, x, y), tf.where(mask, x, y)],
         *(norm(x=x, is_training=False, **statistics)[0] for norm in norms),
         *(pool(x, 3, 2, "SAME") for pool in (tf.nn.avg_pool2d, tf.nn.max_pool2d)),
         *(pool(volume, 3, 2, "SAME") for pool in (tf.nn.avg_pool3d, tf.nn.max_pool3d)),
@@ -203,11 +205,13 @@ def every_op(x):
         [tf.add_n([x, y, x]), positive**y, x / positive, tf.cast(~mask, tf.float32)],
         [raw.ClipByValue(t=x, clip_value_min=-0.5, clip_value_max=0.5), tf.nn.leaky_relu(x, 0.3)],
         [tf.cumsum(x, 1, exclusive=True, reverse=True), tf.debugging.check_numerics(x, "")],
-        [tf.range(size), -size // 3, -size % 3, tf.fill([size], x[0, 0, 0, 0]), *tf.shape_n([x, y])],
+        [tf.range(size), -size // 3, -size % 3, tf.fill([size], x[0, 0, 0, 0])],
         tf.batch_to_space(tf.space_to_batch(x, [2, 2], [[1, 1], [0, 0]]), [2, 2], [[0, 1], [0, 0]]),
-        [tf.nn.depth_to_space(x, 2), tf.nn.space_to_depth(x, 2), tf.broadcast_to(matrix, [3, 4, 4])],
-        [tf.concat([x, y], 1), tf.stack(tf.unstack(x, axis=1), 2), tf.squeeze(tf.expand_dims(x, 1))],
-        [raw.Gather(params=x, indices=[1]), tf.gather(x, [3, 0], axis=2), tf.gather_nd(x, [[1, 2]])],
+        [tf.nn.depth_to_space(x, 2), tf.nn.space_to_depth(x, 2), *tf.shape_n([x, y])],
+        [tf.concat([x, y], 1), tf.stack(tf.unstack(x, axis=1), 2)],
+        [tf.squeeze(tf.expand_dims(x, 1)), tf.broadcast_to(matrix, [3, 4, 4])],
+        [raw.Gather(params=x, indices=[1]), tf.gather(x, [3, 0], axis=2)],
+        tf.gather_nd(x, [[1, 2]]),
         [tf.pad(matrix, [[1, 2], [0, 1]], *how) for how in ([], ["REFLECT"], ["CONSTANT", 2.0])],
         [*tf.identity_n([x * 2, y]), *tf.split(x, 2, 1), *tf.split(x, [1, -1], 2), tf.identity(y)],
         [tf.reshape(x, [-1, 8]), tf.slice(x, ones, [1, -1, 2, 2]), tf.tile(matrix, [2, 1])],

@@ -285,13 +285,10 @@ def test_an_unsupported_dtype_is_left_out_with_the_reason(backend, dtype, reason
 
 def test_a_dtype_that_xla_has_no_kernel_for_is_left_out_with_the_reason():
     with building() as graph_def:
-        tf.raw_ops.MaxPool(
-            input=tf.bitcast(placeholder(shape=(1, 2, 2, 1), dtype=tf.int8) * 2, tf.qint8),
-            ksize=[1, 2, 2, 1], strides=[1, 1, 1, 1], padding="VALID", name="y",
-        )  # fmt: skip
-    assert "XLA has no kernel for it on qint8" in Rewritten(graph_def, "xla").why_left_out(
-        "MaxPool"
-    )
+        tf.cumsum(placeholder(dtype=tf.int16) * 2, name="y")
+    model = Rewritten(graph_def, "xla")
+    model.check(x=[[1, 2, 3, 4]])
+    assert "XLA has no kernel for it on int16" in model.why_left_out("Cumsum")
 
 
 def test_a_cluster_with_an_attribute_that_xla_refuses_falls_back_with_the_reason():

@@ -20,7 +20,8 @@ class Wrong(NumPyBackend):
 
 class Picky(NumPyBackend):
     def compile(self, cluster):
-        if cluster.graph_def.node[0].attr["shape"].shape.dim[0].size > 2:
+        (x,) = (node for node in cluster.graph_def.node if node.name in cluster.inputs)
+        if x.attr["shape"].shape.dim[0].size > 2:
             raise RuntimeError("too many rows")
         return super().compile(cluster)
 """
@@ -83,5 +84,7 @@ def test_auto_tries_registered_engines_and_rejects_a_wrong_one(graph_def):
 
 
 def test_a_back_end_that_does_not_import_is_named(graph_def):
-    with pytest.raises(tcp.BadInputError, match='"broken" .other_engines:Missing. did not start'):
+    with pytest.raises(
+        tcp.BadInputError, match=r'"broken" \(other_engines:Missing\) did not start'
+    ):
         tcp.plan(graph_def, backend="broken")

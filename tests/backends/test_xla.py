@@ -1,5 +1,7 @@
 """Loops and branches are compiled whole where that changes nothing, in stock TensorFlow."""
 
+from functools import partial
+
 import keras
 import numpy as np
 import pytest
@@ -25,9 +27,9 @@ def is_compiled_whole(model, name):
     return any(name in cluster.nodes and cluster.backend == "xla" for cluster in model.clusters)
 
 
-def summed_rows(x, turns):
+def summed_rows(x, turns, gain=1.0):
     rows = tf.TensorArray(tf.float32, tf.shape(x)[0]).unstack(x)
-    step = lambda i, total: (i + 1, tf.tanh(total + rows.read(i)))  # noqa: E731
+    step = lambda i, total: (i + 1, tf.tanh(gain * total + rows.read(i)))  # noqa: E731
     return tf.while_loop(lambda i, _: i < turns, step, (0, tf.zeros(4)), name="loop")[1]
 
 
@@ -48,7 +50,7 @@ def test_a_loop_and_a_branch_are_compiled_with_their_neighbours():
 def test_a_loop_over_a_list_is_compiled_for_a_bounded_number_of_lengths():
     with building() as graph_def:
         x = placeholder()
-        tf.identity(summed_rows(x, tf.shape(x)[0]), "y")
+        tf.identity(summed_rows(x, tf.shape(x)[0], tf1.Variable(0.5)), "y")
     model = Rewritten(graph_def, "xla", max_compiles=3)
     for rows in (*range(1, 40), 2):
         model.check(x=values(rows, 4))
@@ -92,7 +94,7 @@ def test_constants_that_grappler_moves_into_a_cluster_are_not_mixed_up(tmp_path)
     tcp.rewrite(running.save_stack(tmp_path / "in"), tmp_path / "out", backend="xla")
     loaded = tf.saved_model.load(str(tmp_path / "out"))
     for x in (running.batch(64), -running.batch(64)):
-        result = tf.function(lambda x=x: loaded.predict(tf.constant(x)))()
+        result = tf.function(partial(loaded.predict, x), autograph=False)()
         assert_close(result, running.stack_output(x, running.kernels(4, 64)))
 
 
@@ -123,7 +125,8 @@ def test_a_keras_lstm_is_one_compiled_call_in_stock_tensorflow(tmp_path):
         result = session.run(fetch.name, {feed.name: x}, options, metadata)
     assert_close(result, np.asarray(lstm(x)))
     assert 1 <= xla_runs(metadata) < 5, "fewer than one for each time step"
-    assert_close(tf.saved_model.load(str(tmp_path / "out")).serve(x), result)
+    loaded = tf.saved_model.load(str(tmp_path / "out"))
+    assert_close(loaded.serve(x), result)
     tcp.rewrite(tmp_path / "out", tmp_path / "again", backend="xla")
     files = (tmp_path / name / "saved_model.pb" for name in ("out", "again"))
     assert len({file.read_bytes() for file in files}) == 1

@@ -18,8 +18,6 @@ class CallBackend(Backend):
         return None
 
     def compile(self, cluster: ClusterGraph) -> Executable:
-        # The caller may be one of TensorFlow's few pool threads. If it waited for another of
-        # them, enough concurrent calls would leave none to do the work.
         session = private_session(cluster.graph_def, inter_op_parallelism_threads=-1)
         fed = [f"{name}:0" for name in cluster.inputs]
 
@@ -36,8 +34,13 @@ def is_retired(op: str) -> bool:
 
 
 def private_session(graph_def: GraphDef, *, optimise: bool = True, **options: int) -> Any:
-    """A session on the CPU with a graph and variables of its own, which no plugin sees."""
+    """A session on the CPU with a graph and variables of its own, which no plugin sees.
+
+    Our caller may be one of TensorFlow's few pool threads, and enough such callers would leave
+    none to do the work. So it has threads of its own; -1 of them means the caller's.
+    """
     config = ConfigProto(device_count={"GPU": 0}, allow_soft_placement=True, **options)
+    config.use_per_session_threads = config.inter_op_parallelism_threads >= 0
     config.graph_options.rewrite_options.use_plugin_optimizers = RewriterConfig.OFF
     config.graph_options.rewrite_options.disable_meta_optimizer = not optimise
     with tf.Graph().as_default() as graph:

@@ -27,6 +27,7 @@ from tf_cluster_pass.graph.kinds import RESOURCE, STRING, VARIANT, Kind, KindTab
 from tf_cluster_pass.graph.program import Program
 from tf_cluster_pass.graph.reach import needed, reached
 from tf_cluster_pass.graph.view import CONTROL, Graph
+from tf_cluster_pass.rewriting.encapsulate.boundary import leftover_handles
 from tf_cluster_pass.rewriting.unfuse import plain_nodes
 from tf_cluster_pass.settings import Settings
 from tf_cluster_pass.tf_internals import NodeDef
@@ -199,6 +200,8 @@ def _named_from_outside(program: Program) -> dict[int, str]:
     main, is_needed = program.main, np.zeros(len(program.main), dtype=np.bool_)
     for step in program.steps_in(main):
         is_needed |= needed(main, step.outputs, step.inputs.values())
+    if not program.meta_graph.signature_def:
+        is_needed |= leftover_handles(main)
     may_be_fed = main.is_op(ops.CONSTANTS) & mask_of(len(main), program.kept)
     return {
         **dict.fromkeys(indices(may_be_fed), "the model's loader may feed it"),
@@ -207,14 +210,18 @@ def _named_from_outside(program: Program) -> dict[int, str]:
 
 
 def _stranded_lists(graph: Graph, refusals: dict[int, str]) -> dict[int, str]:
-    """XLA has its own form of a list, so it takes all the nodes that share one, or none."""
+    """XLA has its own form of a list, so it takes all the nodes that share one, or none.
+
+    Nor can it give back the handle that a loop passes on.
+    """
     is_list = graph.edge_dtype == VARIANT
+    is_list |= (graph.edge_dtype == RESOURCE) & graph.is_op(ops.WHILES)[graph.source]
     if not is_list.any():
         return {}
     web = components(len(graph), graph.source[is_list], graph.target[is_list])
     is_refused = mask_of(len(graph), refusals)
     is_stranded = np.isin(web, web[is_refused]) & ~is_refused
-    return dict.fromkeys(indices(is_stranded), "a TensorList never crosses into an engine")
+    return dict.fromkeys(indices(is_stranded), "a TensorList or a handle would cross XLA's edge")
 
 
 def _stranded_weights(graph: Graph, refusals: dict[int, str]) -> dict[int, str]:

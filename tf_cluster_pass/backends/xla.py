@@ -1,4 +1,4 @@
-"""XLA, which is part of TensorFlow. rewrite/xla.py has TensorFlow compile a cluster by itself.
+"""XLA, which is part of TensorFlow. rewriting/xla.py has TensorFlow compile a cluster by itself.
 
 TensorFlow falls back only from what XLA calls unimplemented; any other refusal would reach the
 user as an error. So each cluster is lowered once on trial. That runs nothing.
@@ -16,7 +16,7 @@ from tf_cluster_pass.analysis.kernels import Kernel, find_kernel, has_kernels_fo
 from tf_cluster_pass.backends.call import private_session
 from tf_cluster_pass.backends.interface import Backend, ClusterGraph, Executable, Operation
 from tf_cluster_pass.graph.kinds import RESOURCE, KindTable
-from tf_cluster_pass.rewrite.standalone import VARIABLE_DTYPE, VARIABLE_SHAPE
+from tf_cluster_pass.rewriting.standalone import VARIABLE_DTYPE, VARIABLE_SHAPE, imported
 from tf_cluster_pass.tf_internals import GraphDef, NodeDef, eager_context
 
 
@@ -48,14 +48,12 @@ class XlaBackend(Backend):
         is_variable = {name: nodes[name].attr["dtype"].type == RESOURCE for name in cluster.inputs}
         names = [name for name in cluster.inputs if not is_variable[name]]
         with eager_context.eager_mode(), tf.device("CPU:0"):
-            for callee in cluster.graph_def.library.function:
-                eager_context.context().add_function_def(callee)
             variables = {name: _zeros(nodes[name]) for name in cluster.inputs if is_variable[name]}
 
             def body(*inputs: tf.Tensor) -> Any:
                 given = dict(zip(names, inputs, strict=True))
                 given |= {name: tf.identity(value.handle) for name, value in variables.items()}
-                return tf.import_graph_def(cluster.graph_def, given, list(cluster.outputs))
+                return imported(cluster.graph_def, given, cluster.outputs)
 
             function = tf.function(body, jit_compile=True, autograph=False)
             specs = [_spec(nodes[name], "dtype", "shape") for name in names]

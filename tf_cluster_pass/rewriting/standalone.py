@@ -19,9 +19,9 @@ from tf_cluster_pass.graph.kinds import RESOURCE
 from tf_cluster_pass.graph.reach import reached
 from tf_cluster_pass.graph.read import read_function, read_graph
 from tf_cluster_pass.graph.view import CONTROL, Graph
-from tf_cluster_pass.rewrite.encapsulate import marks
-from tf_cluster_pass.rewrite.unfuse import unfuse
-from tf_cluster_pass.tf_internals import FunctionDef, GraphDef, NodeDef
+from tf_cluster_pass.rewriting.encapsulate import marks
+from tf_cluster_pass.rewriting.unfuse import unfuse
+from tf_cluster_pass.tf_internals import FunctionDef, GraphDef, NodeDef, eager_context
 
 # On the Placeholder of a resource.
 VARIABLE_DTYPE = "_variable_dtype"
@@ -125,6 +125,15 @@ def standalone(function: FunctionDef, library: Library) -> Standalone:
         _bring_functions(graph_def, library)
     outputs = [body.tensor_name(body.input(result, 0)) for result in body.results]
     return Standalone(graph_def, [body.names[node] for node in body.arguments], outputs)
+
+
+def imported(graph_def: GraphDef, inputs: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
+    """The outputs of such a graph inside the function that is being traced."""
+    rest = GraphDef(versions=graph_def.versions, library=graph_def.library)
+    rest.node.extend(node for node in graph_def.node if node.name not in inputs)
+    for function in rest.library.function:
+        eager_context.context().add_function_def(function)
+    return list(tf.import_graph_def(rest, dict(inputs), list(outputs)))
 
 
 def _variable_dtype(body: Graph, argument: int, library: Library) -> int:

@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_cluster_pass.rewrite import callbacks
-from tf_cluster_pass.rewrite.standalone import Standalone, standalone
+from tf_cluster_pass.rewriting import callbacks
+from tf_cluster_pass.rewriting.standalone import Standalone, imported, standalone
 from tf_cluster_pass.tf_internals import FunctionDef, eager_context, script_ops
 
 
@@ -35,10 +35,8 @@ def _gradient(op: Any, *gradients: Any) -> list[Any]:
 def _recomputed(
     graph: Standalone, values: Mapping[int, Any], inputs: Sequence[Any], gradients: Sequence[Any]
 ) -> list[Any]:
-    for function in graph.graph_def.library.function:
-        eager_context.context().add_function_def(function)
     given = {graph.inputs[position]: value for position, value in values.items()}
-    outputs = tf.import_graph_def(graph.graph_def, given, list(graph.outputs))
+    outputs = imported(graph.graph_def, given, graph.outputs)
     pairs = [pair for pair in zip(outputs, gradients, strict=True) if pair[1] is not None]
     return list(tf.gradients([y for y, _ in pairs], inputs, [gradient for _, gradient in pairs]))
 

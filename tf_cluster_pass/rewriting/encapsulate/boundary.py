@@ -9,7 +9,9 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from tf_cluster_pass.analysis.colocation import CLASS_ATTRIBUTE, class_names
-from tf_cluster_pass.arrays import indices
+from tf_cluster_pass.arrays import BoolArray, indices, mask_of
+from tf_cluster_pass.graph import ops
+from tf_cluster_pass.graph.kinds import RESOURCE, VARIANT
 from tf_cluster_pass.graph.program import Program
 from tf_cluster_pass.graph.view import CONTROL, Graph, Tensor
 from tf_cluster_pass.tf_internals import CondContextDef, MetaGraphDef, WhileContextDef
@@ -95,7 +97,9 @@ def visible_tensors(program: Program, graph: Graph) -> set[Tensor]:
     """What can be named from outside a graph. A function shows only its results."""
     if graph.function is not None:
         return set()
-    visible = {output for step in program.steps_in(graph) for output in step.outputs}
+    is_leftover = leftover_handles(graph)
+    outputs = (output for step in program.steps_in(graph) for output in step.outputs)
+    visible = {output for output in outputs if not is_leftover[output.node]}
     visible |= {Tensor(node, len(graph.kind(node).outputs) - 1) for node in program.kept}
     for name, is_value in _context_names(program.meta_graph):
         node_name, _, slot = name.partition(":")
@@ -104,6 +108,13 @@ def visible_tensors(program: Program, graph: Graph) -> set[Tensor]:
             exists = slot.isdecimal() and int(slot) < len(graph.kind(node).outputs)
             visible.add(Tensor(node, int(slot) if is_value and exists else CONTROL))
     return visible
+
+
+def leftover_handles(graph: Graph) -> BoolArray:
+    """The unused Identity that `tf.while_loop` puts after each list and variable of a loop."""
+    is_handle = graph.where(lambda k: k.op == "Identity" and k.outputs in ((RESOURCE,), (VARIANT,)))
+    follows_loop = mask_of(len(graph), graph.target[graph.is_op(ops.WHILES)[graph.source]])
+    return np.asarray(is_handle & follows_loop & graph.is_sink)
 
 
 def _context_names(meta_graph: MetaGraphDef) -> Iterator[tuple[str, bool]]:
