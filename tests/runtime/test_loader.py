@@ -143,11 +143,7 @@ def test_a_tf1_model_is_chosen_by_its_tags_and_split(tmp_path, use_resource):
     signature = model.signatures["serving_default"]
     partitions = running.executed_partitions(lambda: assert_right(signature(x=tf.constant(X))["y"]))
     assert running.devices_of_ops(partitions, "MatMul") == SPLIT
-    # TensorFlow also lists every other variable that the process has.
-    own = [
-        variable for variable in model.graph.get_collection("variables") if tf.is_tensor(variable)
-    ]
-    assert not use_resource or sorted(homes(own)) == SPLIT
+    assert sorted(homes(model.variables)) == (SPLIT if use_resource else [])
 
 
 def test_options_pass_through_and_are_not_changed(split):

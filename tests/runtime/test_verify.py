@@ -307,3 +307,16 @@ def test_public_models_are_the_same_after_a_split(entry, out):
         **interface,
     )
     assert tcp.verify(model, out, **interface).is_same
+
+
+def test_inputs_that_the_original_refused_leave_no_trace(tmp_path):
+    count = tf.Variable(0.0)
+
+    def run(ids):
+        with tf.control_dependencies([count.assign_add(1.0)]):
+            return tf.gather([1.0, 2.0], tf.identity(ids)) * count
+
+    model = saved_function(tmp_path, run, tf.TensorSpec([20], tf.int32), count=count)
+    result = tcp.verify(model, model)
+    assert result.is_same
+    assert all(output.is_compared for output in result.outputs)

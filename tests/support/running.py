@@ -87,6 +87,9 @@ def executed_partitions(call):
     context = eager_context.context()
     context.enable_run_metadata()
     try:
+        # The first call after enabling also brings the graphs of every earlier function.
+        tf.function(lambda x: x + 1, autograph=False)(tf.constant(1))
+        context.export_run_metadata()
         call()
         metadata = context.export_run_metadata()
     finally:

@@ -86,7 +86,7 @@ class _Check:
                 found, varying = self._judge(trial)
             findings += found
             notes += [f"{name} varies from run to run in MODEL itself." for name in varying]
-            wrong = {finding.output for finding in found if finding.difference.fault}
+            wrong = _wrong(found)
             if wrong and culprit is None:
                 with progress.stage("looking for the first cluster that differs"):
                     differs = partial(self._differs, trial, wrong)
@@ -126,16 +126,13 @@ class _Check:
         """The findings of one trial, and the outputs that vary in the original."""
         actual = self._replay_with_engines(trial, self.rewritten)
         findings = self._findings(trial, trial.expected, actual)
-        if not any(finding.difference.fault for finding in findings):
+        if _wrong(findings):
+            # The first run also made calls that failed, and those may have changed its state.
+            trial.expected[:] = self._repeat(trial)
+            findings = self._findings(trial, trial.expected, actual)
+        if not _wrong(findings):
             return findings, []
-        # Read anew, because a Keras model draws its seeds as it is loaded.
-        with open_model(self.original.path or "") as fresh:
-            _prepare(fresh, "MODEL")
-            again = replay(trial, fresh)
-        if any(isinstance(outcome, str) for outcome in again):
-            return findings, []
-        repeated = self._findings(trial, trial.expected, again)
-        varying = sorted({finding.output for finding in repeated if finding.difference.fault})
+        varying = sorted(_wrong(self._findings(trial, trial.expected, self._repeat(trial))))
         return [
             finding._replace(difference=compare.Difference())
             if finding.output in varying and not finding.difference.is_structural
@@ -143,10 +140,16 @@ class _Check:
             for finding in findings
         ], varying
 
+    def _repeat(self, trial: Trial) -> list[Outcome]:
+        """Runs the original again. It is read anew, as a Keras model draws seeds when loaded."""
+        with open_model(self.original.path or "") as fresh:
+            _prepare(fresh, "MODEL")
+            pairs = zip(replay(trial, fresh), trial.expected, strict=True)
+        return [earlier if isinstance(now, str) else now for now, earlier in pairs]
+
     def _differs(self, trial: Trial, outputs: set[str], candidate: Model) -> bool:
         actual = self._replay_with_engines(trial, candidate)
-        findings = self._findings(trial, trial.expected, actual)
-        return any(finding.difference.fault for finding in findings if finding.output in outputs)
+        return bool(outputs & _wrong(self._findings(trial, trial.expected, actual)))
 
     def _replay_with_engines(self, trial: Trial, model: Model) -> list[Outcome]:
         model = copy_of(model)
@@ -177,6 +180,10 @@ class _Check:
         if key not in outcome:
             return _absent("OUT does not have it")
         return compare.difference(expected, outcome[key], self.tolerance)
+
+
+def _wrong(findings: Sequence[_Finding]) -> set[str]:
+    return {finding.output for finding in findings if finding.difference.fault}
 
 
 def _absent(fault: str) -> compare.Difference:
