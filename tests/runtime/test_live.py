@@ -145,7 +145,7 @@ def test_each_backend_gives_the_same_result_from_one_pass(saved_model, backend, 
     if backend == "openvino" and not importlib.util.find_spec("openvino"):
         pytest.skip("the openvino extra is not installed")
     model = tf.saved_model.load(str(saved_model))
-    tcp.enable(backend=backend, tuning_seconds=2)
+    tcp.enable(backend=backend, tuning_seconds=30)
     np.testing.assert_allclose(model.f(X)["y"], wave(wave(X * 2) * 2), rtol=1e-5, atol=1e-6)
     assert [report.backend for report in tcp.reports()] == [backend]
     assert warnings_in(caplog) == []

@@ -63,7 +63,8 @@ def test_an_interrupt_reaches_the_users_call_and_the_function_still_works():
     # Inside the pass.
     real = live_graph.process_live
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
-    for number, error in ((signal.SIGINT, "KeyboardInterrupt()"), (signal.SIGTERM, "SystemExit(7)")):
+    errors = {signal.SIGINT: "KeyboardInterrupt()", signal.SIGTERM: "SystemExit(7)"}
+    for number, error in errors.items():
         live_graph.process_live = lambda *_: signal.raise_signal(number)
         function = new_function()
         assert outcome(function) == error

@@ -7,20 +7,21 @@ program. This module bridges the two.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from tf_cluster_pass import attributes
 from tf_cluster_pass.arrays import indices
-from tf_cluster_pass.backends.registry import CALL, NONE, XLA
+from tf_cluster_pass.backends.registry import runs_in_graph
 from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.calls import has_flag
 from tf_cluster_pass.graph.read import read_graph
 from tf_cluster_pass.graph.view import Graph, Tensor
 from tf_cluster_pass.protos.report_pb2 import Report
-from tf_cluster_pass.rewrite.failing import make_fail
-from tf_cluster_pass.rewrite.loosen import devices_loosened
+from tf_cluster_pass.rewriting.failing import make_fail
+from tf_cluster_pass.rewriting.loosen import devices_loosened
 from tf_cluster_pass.runtime import live_devices
 from tf_cluster_pass.runtime.engines import process_live
 from tf_cluster_pass.runtime.plugin import Item
@@ -29,6 +30,7 @@ from tf_cluster_pass.tf_internals import GraphDef, MetaGraphDef
 
 Value = TypeVar("Value")
 
+_CLUSTER_FUNCTION = re.compile(r"cluster_\d+_x[0-9a-f]{16}")  # a loader adds to both ends
 _UNSAFE = (
     "The deadness check is off (NGRAPH_TF_DISABLE_DEADNESS_CHECK or deadness_check). That is "
     "unsafe: a cluster may then hold both branches of a condition."
@@ -45,8 +47,7 @@ def process(item: Item, settings: Settings, warn: Callable[[str], None]) -> Rewr
     meta_graph = MetaGraphDef()
     meta_graph.graph_def.ParseFromString(item.graph)
     graph = read_graph(meta_graph.graph_def)
-    stored = _stored_backends(graph)
-    if stored & {CALL, XLA}:
+    if _is_finished_cluster(item, graph):
         return None
     if not settings.deadness_check:
         warn(_UNSAFE)
@@ -67,11 +68,15 @@ def refuse(item: Item, message: str) -> bytes:
     return bytes(graph_def.SerializeToString(deterministic=True))
 
 
-def _stored_backends(graph: Graph) -> set[str]:
-    """The back ends that an offline run gave to nodes of this graph."""
-    tagged = graph.with_attribute(attributes.BACKEND)
-    names = {graph.nodes[node].attr[attributes.BACKEND].s for node in tagged}
-    return {name.decode(errors="replace") for name in names} - {NONE}
+def _is_finished_cluster(item: Item, graph: Graph) -> bool:
+    """A cluster that we made into a function comes back as a graph, on a thread of TensorFlow's.
+
+    It is from a rewritten model or from tuning, and needs nothing unless it waits for an engine.
+    """
+    if not _CLUSTER_FUNCTION.search(item.function):
+        return False
+    tagged = (graph.nodes[node] for node in graph.with_attribute(attributes.BACKEND))
+    return all(runs_in_graph(node.attr[attributes.BACKEND].s.decode()) for node in tagged)
 
 
 def _fed_nodes(item: Item, graph: Graph) -> list[int]:
