@@ -8,7 +8,7 @@ import random
 import numpy as np
 
 from tf_cluster_pass.arrays import ints
-from tf_cluster_pass.placement.search.problem import Devices, Pool, Problem, Tasks, Tensors
+from tf_cluster_pass.placement.search.problem import Devices, Problem, Tasks, Tensors
 
 
 def seeds(default):
@@ -18,7 +18,7 @@ def seeds(default):
 def problem(resident, capacity, *, edges=None, sizes=1, transient=0, time=1.0, **options):
     """Each task has one output. Without `edges` the tasks form a chain.
 
-    Options: speed, spill and pools for the devices; only={task: devices}; groups=[tasks, ...].
+    Options: speed and spill for the devices; only={task: devices}; groups=[tasks, ...].
     """
     count, device_count = len(resident), len(capacity)
     edges = itertools.pairwise(range(count)) if edges is None else edges
@@ -40,7 +40,7 @@ def problem(resident, capacity, *, edges=None, sizes=1, transient=0, time=1.0, *
 
 
 def random_problem(seed, *, max_tasks=7):
-    """Near the edge of fitting, with any of pins, groups, spill devices and a pool."""
+    """Near the edge of fitting, with any of pins, groups and spill devices."""
     rng = random.Random(seed)
     count, device_count = rng.randint(1, max_tasks), rng.randint(1, 3)
     resident = [rng.choice([0, rng.randint(1, 9), rng.randint(1, 30)]) for _ in range(count)]
@@ -56,10 +56,6 @@ def random_problem(seed, *, max_tasks=7):
     for task in range(count):
         if rng.random() < 0.2:
             options["only"][task] = {0 if task in grouped else home[task], rng.randrange(3)}
-    if device_count > 1 and rng.random() < 0.3:
-        shared = tuple(sorted(rng.sample(range(device_count), 2)))
-        size = max(sum(capacity[device] for device in shared) - rng.randint(0, 5), 0)
-        options["pools"] = (Pool(shared, size),)
     return problem(
         resident,
         [size + rng.choice([0, 0, 3, 12]) for size in capacity],
@@ -116,9 +112,7 @@ def keeps_constraints(problem, assignment):
 
 
 def within_capacity(devices, peaks):
-    return all(np.less_equal(peaks, devices.capacity)) and all(
-        sum(peaks[device] for device in pool.devices) <= pool.capacity for pool in devices.pools
-    )
+    return all(np.less_equal(peaks, devices.capacity))
 
 
 def is_plan(problem, assignment):

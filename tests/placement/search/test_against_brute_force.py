@@ -27,7 +27,7 @@ def bound_only(problem):
 
 
 def has_a_budget_of_zero(devices):
-    return not (devices.capacity.all() and all(pool.capacity for pool in devices.pools))
+    return not devices.capacity.all()
 
 
 def check_refusal(problem, result):

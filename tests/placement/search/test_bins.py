@@ -2,27 +2,24 @@ import random
 
 from tests.support import placement_problems as naive
 from tf_cluster_pass.placement.search.bins import Item, NoPacking, pack
-from tf_cluster_pass.placement.search.problem import Pool
 
 
-def fits(items, bin_of, capacity, pools):
+def fits(items, bin_of, capacity):
     used = [
         sum(item.resident for item in held) + max((item.transient for item in held), default=0)
         for bin_ in range(len(capacity))
         for held in [[item for item, home in zip(items, bin_of, strict=False) if home == bin_]]
     ]
-    return (
-        all(item.bins >> home & 1 for item, home in zip(items, bin_of, strict=False))
-        and all(use <= limit for use, limit in zip(used, capacity, strict=True))
-        and all(sum(used[bin_] for bin_ in pool.devices) <= pool.capacity for pool in pools)
+    return all(item.bins >> home & 1 for item, home in zip(items, bin_of, strict=False)) and all(
+        use <= limit for use, limit in zip(used, capacity, strict=True)
     )
 
 
-def can_be_packed(items, capacity, pools):
+def can_be_packed(items, capacity):
     partial = [()]
     for _ in items:
         longer = ((*start, bin_) for start in partial for bin_ in range(len(capacity)))
-        partial = [start for start in longer if fits(items, start, capacity, pools)]
+        partial = [start for start in longer if fits(items, start, capacity)]
     return bool(partial)
 
 
@@ -38,16 +35,15 @@ def test_bin_completion_agrees_with_trying_everything():
         items.sort(reverse=True)
         even = sum(item.resident for item in items) // count
         capacity = [even + rng.choice([1, 3, 3, 8]) for _ in range(count)]
-        pools = [Pool((0, 1), 2 * even + 5)] * (rng.random() < 0.3)
-        found = pack(items, capacity, pools, 10**9)
+        found = pack(items, capacity, 10**9)
         if found is NoPacking.IMPOSSIBLE:
-            assert not can_be_packed(items, capacity, pools), seed
+            assert not can_be_packed(items, capacity), seed
         else:
-            assert fits(items, found, capacity, pools), seed
+            assert fits(items, found, capacity), seed
         answers.add(found is NoPacking.IMPOSSIBLE)
     assert answers == {True, False}
 
 
 def test_running_out_of_steps_is_not_called_impossible():
     items = [Item(size, 0, 3) for size in (3, 3, 7, 7)]
-    assert pack(items, [10, 10], (), steps=2) is NoPacking.NOT_FOUND
+    assert pack(items, [10, 10], steps=2) is NoPacking.NOT_FOUND

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import placement_problems as naive
 from tests.support.placement_problems import problem
-from tf_cluster_pass.placement.search.problem import DoesNotFit, Fits, Pool, Proof, Undecided
+from tf_cluster_pass.placement.search.problem import DoesNotFit, Fits, Proof, Undecided
 from tf_cluster_pass.placement.search.solver import solve
 
 ROOMY = 10**12
@@ -168,11 +168,6 @@ def test_balance_uses_a_device_that_refuses_scattered_ops():
     assert min(np.bincount(placed(chain, "balance"))) >= 25
 
 
-def test_balance_uses_fewer_devices_when_their_pool_demands_it():
-    shared = problem([10] * 60, [ROOMY] * 4, transient=50, pools=(Pool((0, 1, 2, 3), 660),))
-    assert len(set(placed(shared, "balance"))) == 1
-
-
 @strategies
 def test_only_what_a_gpu_cannot_run_spills(strategy):
     model = problem([5] * 6, [ROOMY, 100], spill=[0], only={2: {0}})
@@ -211,11 +206,6 @@ def test_too_small_a_total_is_given_with_its_figures():
     result = refused(problem([6] * 5, [10, 8], transient=1))
     assert (result.proof, result.required, result.available) == (Proof.TOTAL_TOO_SMALL, 31, 18)
     assert (result.devices_needed, result.nearest.excess) == (5, 14)
-
-
-def test_devices_in_a_pool_count_once():
-    result = refused(problem([6] * 3, [12, 12], pools=(Pool((0, 1), 15),)))
-    assert (result.proof, result.required, result.available) == (Proof.TOTAL_TOO_SMALL, 18, 15)
 
 
 def test_overfull_pins_name_their_tasks_and_device():

@@ -22,7 +22,6 @@ from typing import NamedTuple
 import numpy as np
 
 from tf_cluster_pass.arrays import ints
-from tf_cluster_pass.placement.search.problem import Pool
 
 _STEPS_BETWEEN_POLLS = 4096
 _SHARES_OF_SPARE_ROOM = (1.0, 2.5)
@@ -47,13 +46,11 @@ class _OutOfStepsError(Exception):
 class _State(NamedTuple):
     items: tuple[int, ...]  # not yet packed, largest first
     bins: tuple[int, ...]  # not yet closed
-    pool_room: tuple[int, ...]
 
 
 def pack(
     items: Sequence[Item],
     capacity: Sequence[int],
-    pools: Sequence[Pool],
     steps: int,
     poll: Callable[[], None] = lambda: None,
 ) -> list[int] | NoPacking:
@@ -62,7 +59,7 @@ def pack(
         return NoPacking.IMPOSSIBLE
     for share in (*_SHARES_OF_SPARE_ROOM, None):
         try:
-            found = _Completion(items, capacity, pools, share, steps, poll).run()
+            found = _Completion(items, capacity, share, steps, poll).run()
         except _OutOfStepsError:
             continue
         if found is not None:
@@ -88,25 +85,23 @@ class _Completion:
         self,
         items: Sequence[Item],
         capacity: Sequence[int],
-        pools: Sequence[Pool],
         share: float | None,
         steps: int,
         poll: Callable[[], None],
     ) -> None:
-        self._items, self._capacity, self._pools = items, capacity, pools
+        self._items, self._capacity = items, capacity
         self._share, self._steps, self._poll = share, steps, poll
         self._next_poll = steps - _STEPS_BETWEEN_POLLS
-        self._pool_of = {bin_: p for p, pool in enumerate(pools) for bin_ in pool.devices}
         patterns = sorted({item.bins for item in items})
         self._kind = [
-            (limit, self._pool_of.get(bin_), [pattern >> bin_ & 1 for pattern in patterns])
+            (limit, [pattern >> bin_ & 1 for pattern in patterns])
             for bin_, limit in enumerate(capacity)
         ]
 
     def run(self) -> list[int] | None:
         largest_first = sorted(range(len(self._items)), key=self._items.__getitem__, reverse=True)
         bins = sorted(range(len(self._capacity)), key=self._capacity.__getitem__)
-        state = _State(tuple(largest_first), tuple(bins), tuple(p.capacity for p in self._pools))
+        state = _State(tuple(largest_first), tuple(bins))
         bin_of = [0] * len(self._items)
         failed: set[_State] = set()
         path = [(state, self._successors(state, bin_of))]
@@ -142,23 +137,17 @@ class _Completion:
                 continue
             tried.append(self._kind[bin_])
             others = tuple(other for other in state.bins if other != bin_)
-            pool, room = self._pool_of.get(bin_), self._capacity[bin_]
-            if pool is not None:
-                room = min(room, state.pool_room[pool])
             offered = [index for index in state.items if self._items[index].bins >> bin_ & 1]
             self._spend(len(left))
-            for taken, used in self._fillings(offered, room, holds[bin_] - spare, pool is None):
+            for taken in self._fillings(offered, self._capacity[bin_], holds[bin_] - spare):
                 self._spend(len(left) // 4)
                 for index in taken:
                     bin_of[index] = bin_
                 rest = tuple(index for index in state.items if index not in taken)
-                rooms = tuple(r - used * (p == pool) for p, r in enumerate(state.pool_room))
-                yield _State(rest, others, rooms)
+                yield _State(rest, others)
 
-    def _fillings(
-        self, offered: list[int], room: int, least: int, only_full: bool
-    ) -> Iterator[tuple[set[int], int]]:
-        """Sets with offered[0] that fit `room` and have `least` resident bytes, and their use."""
+    def _fillings(self, offered: list[int], room: int, least: int) -> Iterator[set[int]]:
+        """Sets with offered[0] that fit `room` and have `least` resident bytes."""
         items = [self._items[index] for index in offered]
         negated = [-item.resident for item in items]
         from_here = [*itertools.accumulate(item.resident for item in reversed(items))][::-1]
@@ -180,8 +169,8 @@ class _Completion:
             if resident >= least:
                 self._spend(len(chosen) // 4)
                 taken = {position for position, _, _ in chosen}
-                if not (only_full and _has_room(items, taken, room - resident, transient)):
-                    yield {offered[position] for position in taken}, resident + transient
+                if not _has_room(items, taken, room - resident, transient):
+                    yield {offered[position] for position in taken}
             position, resident, transient = chosen.pop()
             dropped = items[position]
             while position < len(items) and items[position] == dropped:

@@ -20,7 +20,6 @@ from tf_cluster_pass.arrays import BoolArray, IntArray, ints
 from tf_cluster_pass.placement.search import bins
 from tf_cluster_pass.placement.search.bins import Item, NoPacking
 from tf_cluster_pass.placement.search.pieces import Pieces
-from tf_cluster_pass.placement.search.problem import Pool
 from tf_cluster_pass.placement.search.referee import Referee, Verdict
 
 _FIRST_CORE = 8
@@ -80,29 +79,24 @@ class Packer:
             if verdict.fits:
                 return verdict
             missed = verdict.peaks - referee.bound(found)
-            is_over = verdict.peaks > referee.capacity
-            margin = np.maximum(margin, missed * is_over if is_over.any() else missed)
+            margin = np.maximum(margin, missed * (verdict.peaks > referee.capacity))
         return NoPacking.NOT_FOUND
 
     def _pack(self, margin: IntArray, steps: int) -> IntArray | NoPacking:
         referee = self._referee
         capacity = (np.maximum(referee.capacity - margin, 0) * self._is_open).tolist()
-        pools = [
-            Pool(pool.devices, max(pool.capacity - int(margin[list(pool.devices)].sum()), 0))
-            for pool in referee.devices.pools
-        ]
-        poured = self._pour({}, self._guide, capacity, pools)
+        poured = self._pour({}, self._guide, capacity)
         if poured is not None:
             return poured
         for core in cores(self._essential):
             referee.check_clock()
             items = [self._items[piece] for piece in core]
-            found = bins.pack(items, capacity, pools, steps, referee.check_clock)
+            found = bins.pack(items, capacity, steps, referee.check_clock)
             if found is NoPacking.IMPOSSIBLE:
                 return found
             if isinstance(found, list):
                 placed = dict(zip(core, found, strict=True))
-                poured = self._pour(placed, self._wishes(placed), capacity, pools)
+                poured = self._pour(placed, self._wishes(placed), capacity)
                 if poured is not None:
                     return poured
         return NoPacking.NOT_FOUND
@@ -117,9 +111,9 @@ class Packer:
         return ints([placed[piece] for piece in anchors])[np.maximum(before, 0)]
 
     def _pour(
-        self, placed: dict[int, int], wishes: IntArray, capacity: list[int], pools: list[Pool]
+        self, placed: dict[int, int], wishes: IntArray, capacity: list[int]
     ) -> IntArray | None:
-        shelves = _Shelves(capacity, pools)
+        shelves = _Shelves(capacity)
         assignment = wishes.tolist()
         for piece, device in placed.items():
             shelves.add(self._items[piece], device)
@@ -138,13 +132,11 @@ class Packer:
 
 
 class _Shelves:
-    """The bound of each device and pool as items are added."""
+    """The bound of each device as items are added."""
 
-    def __init__(self, capacity: list[int], pools: list[Pool]) -> None:
+    def __init__(self, capacity: list[int]) -> None:
         self.room = list(capacity)
         self._transient = [0] * len(capacity)
-        self._pool_room = [pool.capacity for pool in pools]
-        self._pool_of = {device: p for p, pool in enumerate(pools) for device in pool.devices}
 
     def add(self, item: Item, device: int) -> bool:
         """False, with nothing changed, if the item may not go there or does not fit."""
@@ -152,10 +144,6 @@ class _Shelves:
         growth = item.resident + rise
         if growth > self.room[device] or not item.bins >> device & 1:
             return False
-        if (pool := self._pool_of.get(device)) is not None:
-            if growth > self._pool_room[pool]:
-                return False
-            self._pool_room[pool] -= growth
         self.room[device] -= growth
         self._transient[device] += rise
         return True

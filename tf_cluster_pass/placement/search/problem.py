@@ -1,7 +1,7 @@
 """The placement problem as plain arrays, and the three answers to it.
 
 An assignment gives each task a device. It is a plan if every task is on a device that allows it,
-every group is on one device, and the peaks stay within each device's and each pool's capacity.
+every group is on one device, and the peaks stay within each device's capacity.
 
 Memory has two models. The bound is additive but for one term: a device holds the resident bytes of
 all of its tasks, and the transient bytes of the one that has most. The full model is whatever
@@ -64,20 +64,11 @@ class Tensors:
 
 
 @dataclass(frozen=True)
-class Pool:
-    """Devices that draw on one memory, so that the sum of their peaks has a limit too."""
-
-    devices: tuple[int, ...]
-    capacity: int
-
-
-@dataclass(frozen=True)
 class Devices:
     """Where tasks go, in order of preference."""
 
     capacity: IntArray  # bytes
     spill: BoolArray  # under pack and balance, takes only what the others cannot run or hold
-    pools: tuple[Pool, ...] = ()  # no device is in two
     free_transfer: BoolArray | None = None  # transfers add nothing to this device's load
 
     def __len__(self) -> int:
@@ -115,7 +106,7 @@ class Miss:
 
     assignment: IntArray
     peaks: IntArray
-    excess: int  # bytes over capacity, summed over devices and pools
+    excess: int  # bytes over capacity, summed over devices
 
 
 @dataclass(frozen=True)

@@ -82,7 +82,7 @@ def does_not_fit(referee: Referee, found: Shortfall | None) -> DoesNotFit:
 
 def _confined_to(referee: Referee, allowed: BoolArray, devices: BoolArray) -> Shortfall:
     confined = ~any_along(allowed[~devices], 0)
-    required, available = referee.pieces.bound(confined), referee.room(devices)
+    required, available = referee.pieces.bound(confined), int(referee.capacity[devices].sum())
     return Shortfall(Proof.TOTAL_TOO_SMALL, required, available, confined, devices)
 
 
@@ -94,7 +94,7 @@ def _devices_needed(referee: Referee) -> int | None:
     items = packing.items_of(pieces, np.ones((1, len(pieces)), dtype=np.bool_))
     cores = [[items[piece] for piece in core] for core in packing.cores(packing.essential(items))]
     count = max(-(-pieces.bound(np.ones(len(pieces), dtype=np.bool_)) // size), 1)
-    if pieces.allowed.all() and not referee.devices.pools:
+    if pieces.allowed.all():
         # The devices of that size that were given are known not to do.
         count = max(count, int((referee.capacity == size).sum()) + 1)
     for _ in range(_MAX_DEVICE_COUNTS_TRIED):
@@ -106,5 +106,5 @@ def _devices_needed(referee: Referee) -> int | None:
 
 def _is_ruled_out(items: list[Item], size: int, count: int) -> bool:
     anywhere = [item._replace(bins=2**count - 1) for item in items]
-    found = bins.pack(anywhere, [size] * count, (), _STEPS_PER_DEVICE_COUNT)
+    found = bins.pack(anywhere, [size] * count, _STEPS_PER_DEVICE_COUNT)
     return found is NoPacking.IMPOSSIBLE

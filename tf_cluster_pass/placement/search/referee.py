@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tf_cluster_pass.arrays import BoolArray, IntArray, ints
+from tf_cluster_pass.arrays import IntArray, ints
 from tf_cluster_pass.placement.search.pieces import Pieces, maxima, sums
 from tf_cluster_pass.placement.search.problem import Miss, Problem
 
@@ -45,10 +45,7 @@ class Referee:
         self.pieces = pieces
         self.devices = problem.devices
         self.has_full_model = problem.peaks is not None
-        self.capacity = np.clip(problem.devices.capacity, 0, _UNLIMITED)  # pools included
-        for pool in self.devices.pools:
-            members = list(pool.devices)
-            self.capacity[members] = np.minimum(self.capacity[members], max(pool.capacity, 0))
+        self.capacity = np.clip(problem.devices.capacity, 0, _UNLIMITED)
         self.nearest: Verdict | None = None
         self._full_model = problem.peaks
         self._known: dict[bytes, IntArray] = {}
@@ -83,17 +80,7 @@ class Referee:
 
     def excess(self, peaks: IntArray) -> int:
         """The least number of bytes that would have to go for these peaks to fit."""
-        held = np.minimum(peaks, self.capacity)
-        over_pools = sum(
-            max(int(held[list(pool.devices)].sum()) - max(pool.capacity, 0), 0)
-            for pool in self.devices.pools
-        )
-        return int((peaks - held).sum()) + over_pools
-
-    def room(self, chosen: BoolArray) -> int:
-        """What the chosen devices hold together."""
-        capacity = self.capacity * chosen
-        return int(capacity.sum()) - self.excess(capacity)
+        return int(np.maximum(peaks - self.capacity, 0).sum())
 
     def judge(self, assignment: IntArray) -> Verdict:
         assert self.pieces.allowed[assignment, np.arange(len(assignment))].all()

@@ -22,7 +22,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tf_cluster_pass.arrays import indices, mask_of
+from tf_cluster_pass.arrays import indices
 from tf_cluster_pass.placement.search import costs, last_resort, proofs
 from tf_cluster_pass.placement.search.bins import NoPacking
 from tf_cluster_pass.placement.search.orders import Order, orders
@@ -130,11 +130,6 @@ class _Search:
             return found
         if found is NoPacking.IMPOSSIBLE:
             return None
-        if objective == "balance" and referee.devices.pools:
-            # Each device in use draws working memory from its pool, so fewer may fit.
-            packed = slice_orders(referee, scope, self._orders, "pack")
-            if isinstance(packed, Verdict):
-                return packed
         log_of_assignment_count = np.log(scope.allowed.sum(axis=0)).sum()
         if log_of_assignment_count < math.log(referee.spare_trials + 1):
             verdicts = last_resort.every_assignment(referee, scope.allowed)
@@ -181,7 +176,7 @@ class _Search:
         need = referee.pieces.bound(~self._must_spill)
         distinct: dict[tuple[tuple[int, int], ...], list[int]] = {}
         for devices in (*earliest, sorted(largest)):
-            if referee.room(mask_of(len(referee.devices), devices)) >= need:
+            if referee.capacity[list(devices)].sum() >= need:
                 distinct.setdefault(tuple(sorted(self._kind[d] for d in devices)), list(devices))
         sets = list(distinct.values())
         del sets[_MAX_SETS_TRIED - 1 : -1]
@@ -191,10 +186,9 @@ class _Search:
     def _kind(self) -> list[tuple[int, int]]:
         """Equal for devices that hold the same pieces, as far as the bound can tell."""
         referee = self._referee
-        pool_of = {d: p for p, pool in enumerate(referee.devices.pools) for d in pool.devices}
-        numbers: dict[tuple[bytes, int | None], int] = {}
+        numbers: dict[bytes, int] = {}
         return [
-            (int(capacity), numbers.setdefault((row.tobytes(), pool_of.get(device)), device))
+            (int(capacity), numbers.setdefault(row.tobytes(), device))
             for device, (capacity, row) in enumerate(
                 zip(referee.capacity, self._allowed, strict=True)
             )
