@@ -107,8 +107,9 @@ class Watchdog:
 def _lost(worker: Worker, doing: str, reason: str) -> WorkerError:
     return worker.error(
         f"was lost while {doing} ({reason})",
-        hint="see that worker's output for the cause and start it again. Then start this program "
-        "again too: the variables on that worker are gone.",
+        hint="see that worker's output for the cause and start it again; one that died without a "
+        "word may have run out of memory. Then start this program again too: the variables on that "
+        "worker are gone.",
     )
 
 
