@@ -185,6 +185,18 @@ def test_branches_and_loops_give_the_same_results_on_several_devices(g):
         assert {"CPU:1", "CPU:2"} <= {device_of(node) for node in nodes}
 
 
+def test_a_control_edge_from_an_enter_never_crosses_devices(g):
+    anchor = g.enter(g.neg("start", g.input("x")), "loop", constant=True)
+    factor = g.const("factor", 2.0, f"^{anchor}")
+    (result,) = g.loop("loop", ["x"], lambda v: [g.mul(None, g.mul(None, v, factor), anchor)])
+    tcp.enable(pins={anchor: "CPU:1", "*": "CPU:0"})
+    with session_for(g.graph_def) as session:
+        value, nodes = run_in_session(session, f"{result}:0", {"x:0": 1.0})
+    assert value == -8
+    devices = {node.name: node.device for node in nodes}
+    assert devices[anchor] == devices[factor]
+
+
 def test_what_grappler_tuned_for_a_gpu_does_not_move_to_a_cpu(g):
     cpu, gpu = (f"/job:localhost/replica:0/task:0/device:{type_}:0" for type_ in ("CPU", "GPU"))
     x, bias = g.input("x", [1, 2, 2, 2]), g.const("bias", [1.0, 2.0])
