@@ -27,9 +27,9 @@ def is_compiled_whole(model, name):
     return any(name in cluster.nodes and cluster.backend == "xla" for cluster in model.clusters)
 
 
-def summed_rows(x, turns, gain=1.0):
+def summed_rows(x, turns):
     rows = tf.TensorArray(tf.float32, tf.shape(x)[0]).unstack(x)
-    step = lambda i, total: (i + 1, tf.tanh(gain * total + rows.read(i)))  # noqa: E731
+    step = lambda i, total: (i + 1, tf.tanh(total + rows.read(i)))  # noqa: E731
     return tf.while_loop(lambda i, _: i < turns, step, (0, tf.zeros(4)), name="loop")[1]
 
 
@@ -50,7 +50,7 @@ def test_a_loop_and_a_branch_are_compiled_with_their_neighbours():
 def test_a_loop_over_a_list_is_compiled_for_a_bounded_number_of_lengths():
     with building() as graph_def:
         x = placeholder()
-        tf.identity(summed_rows(x, tf.shape(x)[0], tf1.Variable(0.5)), "y")
+        tf.identity(summed_rows(x, tf.shape(x)[0]), "y")
     model = Rewritten(graph_def, "xla", max_compiles=3)
     for rows in (*range(1, 40), 2):
         model.check(x=values(rows, 4))

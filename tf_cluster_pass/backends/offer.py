@@ -27,7 +27,7 @@ from tf_cluster_pass.graph.kinds import RESOURCE, STRING, VARIANT, Kind, KindTab
 from tf_cluster_pass.graph.program import Program
 from tf_cluster_pass.graph.reach import needed, reached
 from tf_cluster_pass.graph.view import CONTROL, Graph
-from tf_cluster_pass.rewriting.encapsulate.boundary import leftover_handles
+from tf_cluster_pass.rewriting.encapsulate.boundary import leftover_lists
 from tf_cluster_pass.rewriting.unfuse import plain_nodes
 from tf_cluster_pass.settings import Settings
 from tf_cluster_pass.tf_internals import NodeDef
@@ -137,7 +137,7 @@ class Offer:
         if STRING in (*kind.inputs, *kind.outputs):
             return "strings never cross into an engine"
         if not self._flaws:
-            for body in reversed(graphs.values()):  # callees first, so nothing recurses
+            for body in reversed(list(graphs.values())):  # callees first, so nothing recurses
                 self._flaws[body.name] = {}
                 if body.name in self._bodies:
                     self._flaws[body.name] = self._body_flaws(body)
@@ -201,7 +201,7 @@ def _named_from_outside(program: Program) -> dict[int, str]:
     for step in program.steps_in(main):
         is_needed |= needed(main, step.outputs, step.inputs.values())
     if not program.meta_graph.signature_def:
-        is_needed |= leftover_handles(main)
+        is_needed |= leftover_lists(main)
     may_be_fed = main.is_op(ops.CONSTANTS) & mask_of(len(main), program.kept)
     return {
         **dict.fromkeys(indices(may_be_fed), "the model's loader may feed it"),

@@ -18,6 +18,7 @@ from tf_cluster_pass.analysis.shapes.infer import Inference
 from tf_cluster_pass.analysis.shapes.inputs import plan_inputs
 from tf_cluster_pass.analysis.shapes.oracle import Oracle
 from tf_cluster_pass.analysis.shapes.values import Value
+from tf_cluster_pass.analysis.static_inputs import static_slots
 from tf_cluster_pass.backends import registry
 from tf_cluster_pass.backends.apply import bodies_in
 from tf_cluster_pass.backends.differences import constant, source
@@ -25,7 +26,7 @@ from tf_cluster_pass.backends.interface import ClusterGraph
 from tf_cluster_pass.device_names import parse_device
 from tf_cluster_pass.errors import ClusterPassError
 from tf_cluster_pass.graph import ops
-from tf_cluster_pass.graph.kinds import RESOURCE, STRING, VARIANT
+from tf_cluster_pass.graph.kinds import RESOURCE, STRING, VARIANT, Kind
 from tf_cluster_pass.graph.view import Graph, Tensor
 from tf_cluster_pass.planning import Cluster, Plan
 from tf_cluster_pass.rewriting.encapsulate import Part
@@ -118,6 +119,10 @@ class Review:
         graph, bodies = self._plan.program.graphs[cluster.graph], bodies_in(self._plan, cluster)
         if any(self._devices_in(body) - {"", cluster.device} for body in bodies):
             return "a loop or a branch in it is spread over several devices"
+        if not any(
+            _has_options(graph.kinds[k]) for k in set(graph.kind_of[list(cluster.nodes)].tolist())
+        ):
+            return None
         boundary = self._compiled_edges[cluster.id]
         alone = self._standalone(cluster, compiled_nodes(graph, cluster.nodes), boundary).plain()
         # Branches and loop variables whose shapes agree at one batch size may not at another.
@@ -141,6 +146,12 @@ class Review:
         graph, placement = self._plan.program.graphs[name], self._plan.placement
         spelled = set(placement.devices_of(graph) if placement else graph.devices)
         return {str(parse_device(device)) for device in spelled}
+
+
+def _has_options(kind: Kind) -> bool:
+    """Whether XLA could refuse it for more than its types, which the kernel registry covers."""
+    declared = {attribute.name for attribute in kind.definition.attr} if kind.definition else set()
+    return bool(declared - {"value", *(kind.typing or ())} or static_slots(kind))
 
 
 def _trial_graph(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary, proxy
 
-from tf_cluster_pass.arrays import indices, mask_of
+from tf_cluster_pass.arrays import mask_of
 from tf_cluster_pass.backends import registry
 from tf_cluster_pass.backends.affinity import affinities
 from tf_cluster_pass.backends.apply import apply_backends
@@ -14,7 +14,6 @@ from tf_cluster_pass.backends.review import review_clusters
 from tf_cluster_pass.clustering.mark import Eligibility
 from tf_cluster_pass.graph.program import Program
 from tf_cluster_pass.graph.view import Graph
-from tf_cluster_pass.rewriting.encapsulate.boundary import leftover_handles
 from tf_cluster_pass.settings import Settings
 
 __all__ = ["apply_backends", "eligibility", "offers_for", "review_clusters", "weight_copies"]
@@ -40,8 +39,6 @@ def eligibility(
     refusals = {name: offer.refusals(graph, devices) for name, offer in offers.items()}
     calls = whole_calls(program, graph) if registry.XLA in offers else []
     whole = frozenset(call.node for call in calls)
-    if whole:
-        whole = whole.union(indices(leftover_handles(graph)))
     first, *others = refusals.values()
     if not others:
         return Eligibility(first, None, whole)

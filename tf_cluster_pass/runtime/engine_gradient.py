@@ -51,7 +51,7 @@ class _LoadedFunctions(Mapping[str, FunctionDef]):
         return eager_context.context().get_function_def(name)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(eager_context.context().list_function_names())
+        yield from eager_context.context().list_function_names()
 
     def __len__(self) -> int:
         return len(eager_context.context().list_function_names())

@@ -48,14 +48,18 @@ class Engines:
 
 
 def swap_in(
-    graph_def: GraphDef, settings: Settings, *, is_live: bool = False, is_quiet: bool = False
+    graph_def: GraphDef,
+    settings: Settings,
+    *,
+    is_differentiable: bool = False,
+    is_quiet: bool = False,
 ) -> Engines:
     """A cluster whose engine is missing here stays a function, which TensorFlow runs."""
     engines, callers, functions = Engines(), set(), set()
     for caller, site in callbacks.call_sites(graph_def):
         device = parse_device(site.call.device)
         is_here = device.is_local and device.type in (None, "CPU")
-        if is_guarded_call(site.call) and not is_live:
+        if is_guarded_call(site.call) and is_differentiable:
             site.recompute_for_gradient()
             callers.add(caller)
         elif is_here and not registry.runs_in_graph(site.backend) and starts(site.backend):
@@ -64,13 +68,13 @@ def swap_in(
             callback = _Callback(runner, site.arguments)
             token = script_ops._py_funcs.insert(callback)
             engines.by_token[token] = callback
-            site.replace_by_callback(token, is_differentiable=not is_live)
+            site.replace_by_callback(token, is_differentiable)
             callers.add(caller)
             functions.add(site.function.signature.name)
-    if is_live:
+    if not is_differentiable:
         drop_uncalled(graph_def, functions)
-    elif callers:
-        _hush_loader(engines, callers)
+    elif callers - {""}:
+        _hush_loader(engines, callers - {""})
     return engines
 
 

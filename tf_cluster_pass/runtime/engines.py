@@ -37,7 +37,7 @@ def process_model(
 
 def swap_in_engines(meta_graph: MetaGraphDef, settings: Settings) -> Engines:
     """Edits a processed model for this process only. Keep the result as long as the model."""
-    return swap_in(meta_graph.graph_def, settings)
+    return swap_in(meta_graph.graph_def, settings, is_differentiable=True)
 
 
 def process_live(meta_graph: MetaGraphDef, settings: Settings, label: str) -> pipeline.Outcome:
@@ -46,7 +46,7 @@ def process_live(meta_graph: MetaGraphDef, settings: Settings, label: str) -> pi
         settings = replace(settings, backend=_stored_engine(meta_graph))
     choose = partial(tune, model=None) if settings.backend == registry.AUTO else None
     outcome = pipeline.run([meta_graph], settings, label=label, is_live=True, choose=choose)
-    engines = swap_in(meta_graph.graph_def, settings, is_live=True)
+    engines = swap_in(meta_graph.graph_def, settings)
     if engines.runners:
         _live_engines.append(engines)
         for old in _live_engines[:-_LIVE_GRAPHS_KEPT_COMPILED]:

@@ -10,8 +10,7 @@ from google.protobuf.message import DecodeError
 
 from tf_cluster_pass.analysis.colocation import CLASS_ATTRIBUTE, class_names
 from tf_cluster_pass.arrays import BoolArray, indices, mask_of
-from tf_cluster_pass.graph import ops
-from tf_cluster_pass.graph.kinds import RESOURCE, VARIANT
+from tf_cluster_pass.graph.kinds import VARIANT
 from tf_cluster_pass.graph.program import Program
 from tf_cluster_pass.graph.view import CONTROL, Graph, Tensor
 from tf_cluster_pass.tf_internals import CondContextDef, MetaGraphDef, WhileContextDef
@@ -97,7 +96,7 @@ def visible_tensors(program: Program, graph: Graph) -> set[Tensor]:
     """What can be named from outside a graph. A function shows only its results."""
     if graph.function is not None:
         return set()
-    is_leftover = leftover_handles(graph)
+    is_leftover = leftover_lists(graph)
     outputs = (output for step in program.steps_in(graph) for output in step.outputs)
     visible = {output for output in outputs if not is_leftover[output.node]}
     visible |= {Tensor(node, len(graph.kind(node).outputs) - 1) for node in program.kept}
@@ -110,11 +109,11 @@ def visible_tensors(program: Program, graph: Graph) -> set[Tensor]:
     return visible
 
 
-def leftover_handles(graph: Graph) -> BoolArray:
-    """The unused Identity that `tf.while_loop` puts after each list and variable of a loop."""
-    is_handle = graph.where(lambda k: k.op == "Identity" and k.outputs in ((RESOURCE,), (VARIANT,)))
-    follows_loop = mask_of(len(graph), graph.target[graph.is_op(ops.WHILES)[graph.source]])
-    return np.asarray(is_handle & follows_loop & graph.is_sink)
+def leftover_lists(graph: Graph) -> BoolArray:
+    """The unused Identity that `tf.while_loop` puts after each list of a pure loop."""
+    is_list = graph.where(lambda kind: kind.op == "Identity" and kind.outputs == (VARIANT,))
+    follows_loop = mask_of(len(graph), graph.target[graph.is_op({"StatelessWhile"})[graph.source]])
+    return np.asarray(is_list & follows_loop & graph.is_sink)
 
 
 def _context_names(meta_graph: MetaGraphDef) -> Iterator[tuple[str, bool]]:

@@ -101,7 +101,7 @@ def _prepare(
         make_variable(graph_def.node[position], dtype, shapes[position])
     program = read_program(meta_graph, Settings(fetches=tuple(alone.outputs)))
     apply_backends(Plan(program, settings, None, {}, [Cluster(0, MAIN, members, "", backend)]))
-    engines = swap_in(graph_def, settings, is_live=True, is_quiet=True)
+    engines = swap_in(graph_def, settings, is_quiet=True)
     session = private_session(graph_def)
     sessions.callback(engines.close)
     sessions.callback(session.close)

@@ -102,8 +102,7 @@ class Rehearsal:
     def open(self, backends: Mapping[int, str]) -> Iterator[Runner]:
         """`backends` is by cluster id. TensorFlow runs the other clusters."""
         meta_graph, plan = self._variant(backends), self._plan
-        is_live = plan.program.is_live
-        engines = swap_in(meta_graph.graph_def, plan.settings, is_live=is_live, is_quiet=True)
+        engines = swap_in(meta_graph.graph_def, plan.settings, is_quiet=True)
         with self._open(meta_graph) as runner:
             yield runner
         engines.close()
