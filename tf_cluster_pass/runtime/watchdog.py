@@ -63,7 +63,7 @@ class Watchdog:
                         f"none ({error.strerror or error})",
                         hint=f"start it with `tf-cluster-pass worker --task {worker.job}:"
                         f"{worker.task} --address {worker.address}`, check the address in "
-                        "--cluster or TF_CONFIG, or raise worker_timeout_seconds.",
+                        "--cluster or TF_CONFIG, or raise --worker-timeout-seconds.",
                     ) from None
             time.sleep(_POLL_SECONDS)
 

@@ -84,7 +84,12 @@ def serve(
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())
     if not sockets.is_loopback(host):
-        logging.warning("Whoever can reach port %d can run any code as this user.", port)
+        logging.warning(
+            "Whoever can reach port %d can run any code as this user. Try: keep it behind a "
+            "firewall, or listen on this machine alone with --address 127.0.0.1:%d.",
+            port,
+            port,
+        )
     print(f"Worker {worker.name} is listening on {sockets.join_address(host, port)}.", flush=True)
     stop.wait()
     os._exit(0)  # a started server cannot be stopped, and aborts the process when it is freed
@@ -122,8 +127,11 @@ def _join(watchdog: Watchdog) -> None:
             "A cluster cannot be connected inside a tf.function or a tf.Graph.",
             hint="load the model first, outside of it.",
         )
-    if connected_workers():
-        logging.warning("Connecting to another cluster. Models on the earlier one stop working.")
+    if earlier := connected_workers():
+        logging.warning(
+            "Connecting to %s in place of %s. Models on the earlier workers stop working.",
+            *(", ".join(worker.address for worker in side) for side in (watchdog.workers, earlier)),
+        )
     # Workers fetch a call's inputs from the client, so they need an address that reaches it.
     host, port = sockets.claim(min(watchdog.await_workers(), key=sockets.is_loopback))
     client = Worker(_CLIENT_JOB, 0, sockets.join_address(host, port))
@@ -139,7 +147,11 @@ def _join(watchdog: Watchdog) -> None:
     if sockets.can_confine():
         _confine(host, port)
     else:
-        logging.warning("TensorFlow listens on port %d of every network interface.", port)
+        logging.warning(
+            "TensorFlow listens on port %d of every network interface, without authentication. "
+            "Try: keep this machine behind a firewall.",
+            port,
+        )
 
 
 def _choose_worker(cluster: Mapping[str, Sequence[str]], task: str | None) -> Worker:
