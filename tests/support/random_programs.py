@@ -39,12 +39,12 @@ _PLAIN = [
 class RandomProgram(tf.Module):
     """Makes its variables in the current graph. The same seed gives the same program."""
 
-    def __init__(self, seed, size=6):
+    def __init__(self, seed):
         super().__init__()
         draw, values = random.Random(seed), np.random.default_rng(seed)
         shapes = [(WIDTH, WIDTH)] * 3 + [(WIDTH,)] * 2
         self.held = [tf.Variable(values.uniform(-0.5, 0.5, s).astype(np.float32)) for s in shapes]
-        self.run = _block(draw, tuple(self.held), size, depth=0)
+        self.run = _block(draw, tuple(self.held), draw.randint(1, 6), depth=0)
 
     def __call__(self, x, flags, choice):
         y = self.run(x, flags, choice)
