@@ -147,3 +147,13 @@ def test_a_report_without_details_shows_itself_in_a_notebook(browser, tmp_path):
     browser.open(tmp_path / "frame.html")
     assert browser.each(".box .title") == ["Cluster 0", "Cluster 1"]
     assert len(browser.each(NODE_NAMES)) == 13
+
+
+def test_the_graph_shows_in_a_frame_that_gets_its_size_late(browser, split, tmp_path):
+    cell = split._repr_html_().replace('sandbox="allow-scripts"', "hidden")  # so we can look in
+    (tmp_path / "cell.html").write_text(cell, encoding="utf-8")
+    browser.open(tmp_path / "cell.html")
+    browser.each("iframe", "e.hidden = false")
+    browser.evaluate("new Promise((r) => requestAnimationFrame(() => requestAnimationFrame(r)))")
+    width = "e.contentDocument.querySelector('#drawing').getBoundingClientRect().width"
+    assert browser.each("iframe", width)[0] > 100

@@ -73,7 +73,9 @@ class Browser:
         return [event["request"]["url"] for event in self._seen("Network.requestWillBeSent")]
 
     def evaluate(self, script):
-        answer = self._call("Runtime.evaluate", expression=script, returnByValue=True)
+        answer = self._call(
+            "Runtime.evaluate", expression=script, returnByValue=True, awaitPromise=True
+        )
         assert "exceptionDetails" not in answer, answer
         return answer["result"].get("value")
 

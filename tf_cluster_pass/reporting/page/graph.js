@@ -115,6 +115,14 @@ function showGraphs(onSelect) {
   const fittingScale = () =>
     Math.min(1.1, (canvas.clientWidth - 2) / bounds.width, (canvas.clientHeight - 2) / bounds.height);
 
+  function frame() {
+    const { x, y, width, height } = drawing.getBBox();
+    bounds = { width: width + 2 * MARGIN, height: height + 2 * MARGIN };
+    fill(drawing, { viewBox: [x - MARGIN, y - MARGIN, bounds.width, bounds.height].join(" ") });
+    zoom(Math.max(SMALLEST_LEGIBLE_SCALE, fittingScale()));
+    canvas.scrollTop = 0;
+  }
+
   function choose(box, element) {
     if (box.opens !== undefined) return open([...trail, box.opens]);
     drawing.querySelector(".chosen")?.classList.remove("chosen");
@@ -133,9 +141,6 @@ function showGraphs(onSelect) {
       ...boxes.map((box) => drawBox(box, choose)),
       ...drawn.map(({ label }) => label).filter(Boolean),
     );
-    const { x, y, width, height } = drawing.getBBox();
-    bounds = { width: width + 2 * MARGIN, height: height + 2 * MARGIN };
-    fill(drawing, { viewBox: [x - MARGIN, y - MARGIN, bounds.width, bounds.height].join(" ") });
     const devices = new Set(boxes.map((box) => box.device));
     byId("legend").replaceChildren(
       ...[...colours.keys()].filter((name) => name && devices.has(name)).map(deviceLabel),
@@ -144,8 +149,7 @@ function showGraphs(onSelect) {
     byId("graph-note").textContent = boxes.length ? note : "This graph has only variables, constants and unused nodes.";
     byId("graph-back").hidden = trail.length < 2;
     choice.value = trail.findLast((index) => index < data.graphs.length);
-    zoom(Math.max(SMALLEST_LEGIBLE_SCALE, fittingScale()));
-    canvas.scrollTop = 0;
+    frame();
   }
 
   data.graphs.forEach(({ name, clusters }, index) =>
@@ -157,4 +161,11 @@ function showGraphs(onSelect) {
   byId("zoom-out").onclick = () => zoom(scale / 1.25);
   byId("zoom-fit").onclick = () => zoom(fittingScale());
   if (data.graphs.length) open([0]);
+  // In a notebook this runs before the frame has a size, and so nothing could be measured yet.
+  const sized = new ResizeObserver(() => {
+    if (!canvas.clientWidth) return;
+    sized.disconnect();
+    frame();
+  });
+  sized.observe(canvas);
 }
