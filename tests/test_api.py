@@ -112,3 +112,22 @@ def test_devices_gives_budgets_and_their_source():
     (device,) = tcp.devices(devices={"gpu:3": "8GB"}, headroom="10%")
     assert (device.name, device.capacity_bytes, device.headroom_bytes) == ("GPU:3", 8e9, 8e8)
     assert [device.name for device in tcp.devices()][-4:] == ["CPU:0", "CPU:1", "CPU:2", "CPU:3"]
+
+
+def test_force_and_tolerance_take_their_flags_text(model):
+    tcp.rewrite(model, "out.pb")
+    with pytest.raises(tcp.BadInputError, match="already exists"):
+        tcp.rewrite(model, "out.pb", force="false")
+    assert tcp.verify(model, "out.pb", tolerance="1e-3").is_same
+    with pytest.raises(tcp.BadInputError, match=r'tolerance: expected a number .*"tight"'):
+        tcp.verify(model, "out.pb", tolerance="tight")
+
+
+def test_no_output_replaces_the_config_or_the_inputs(model, tmp_path):
+    (tmp_path / "plan.json").write_text('{"batch_size": 2}')
+    np.savez("x.npz", x=np.ones((1, 256), np.float32))
+    before = files_in(tmp_path)
+    for keyword, path in {"config": "plan.json", "inputs": "x.npz"}.items():
+        with pytest.raises(tcp.BadInputError, match="never changed"):
+            tcp.plan(model, report=path, **{keyword: path})
+    assert files_in(tmp_path) == before

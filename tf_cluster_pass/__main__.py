@@ -1,3 +1,5 @@
+"""`python -m tf_cluster_pass` is the tf-cluster-pass program."""
+
 import sys
 
 from tf_cluster_pass.cli import main

@@ -7,13 +7,16 @@ when the model does not fit. The Report's warnings are also logged.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from os import PathLike
 from typing import Any
 
 from absl import logging
 
+from tf_cluster_pass.config import values
 from tf_cluster_pass.errors import BadInputError, DoesNotFitError
 from tf_cluster_pass.formats.disk import AnyPath
 from tf_cluster_pass.formats.model import Model, model_of, open_model
@@ -23,8 +26,7 @@ from tf_cluster_pass.protos.report_pb2 import DeviceReport, Report
 from tf_cluster_pass.reporting import outputs
 from tf_cluster_pass.reporting.explain.explain import explain_nodes
 from tf_cluster_pass.reporting.summary import summary
-from tf_cluster_pass.runtime.bench import Bench
-from tf_cluster_pass.runtime.bench import bench as bench_model
+from tf_cluster_pass.runtime.bench import Bench, bench as bench_model
 from tf_cluster_pass.runtime.engines import process_model
 from tf_cluster_pass.runtime.ngraph import resolve_settings
 from tf_cluster_pass.runtime.verification import Verification
@@ -47,7 +49,7 @@ __all__ = [
 
 @dataclass(frozen=True)
 class OptimizeResult:
-    graph_def: GraphDef
+    graph_def: GraphDef = field(repr=False)  # its weights would flood a notebook
     report: Report
 
 
@@ -70,6 +72,8 @@ def plan(model: AnyPath | GraphDef, **options: Any) -> Report:
 
 def rewrite(model: AnyPath, out: AnyPath, force: bool = False, **options: Any) -> Report:
     """Writes the clustered and placed model to `out`. Only `force` replaces an existing one."""
+    with values.about("Bad value for force"):
+        force = force is not None and values.switch(force)  # the text "false" must not replace OUT
     check_output(model, out, force)
     with _processed(model, options, out=out, apply=True) as (edited, report):
         write_model(edited, out, force)
@@ -86,19 +90,21 @@ def explain(
     if not isinstance(model, Report):
         with _processed(model, options | {"details": True}) as (_, report):
             model = report
-    elif options:
+    elif given := [keyword for keyword, value in options.items() if value is not None]:
         raise BadInputError(
-            f"A finished Report cannot be planned again with {', '.join(options)}.",
+            f"A finished Report cannot be planned again with {', '.join(given)}.",
             hint="pass the model's path instead of the Report, or leave the options out.",
         )
     return explain_nodes(model, node, other)
 
 
 def verify(
-    model: AnyPath, out: AnyPath, *, tolerance: float | None = None, **options: Any
+    model: AnyPath, out: AnyPath, *, tolerance: float | str | None = None, **options: Any
 ) -> Verification:
     """Runs both models on the same inputs. The result has `is_same`, and prints as a table."""
-    return verify_models(model, out, resolve_settings(**options), tolerance=tolerance)
+    with values.about(f"Bad value for {'--' if options.get('spelled_as_flags') else ''}tolerance"):
+        limit = None if tolerance is None else _tolerance(tolerance)
+    return verify_models(model, out, resolve_settings(**options), tolerance=limit)
 
 
 def bench(model: AnyPath, **options: Any) -> Bench:
@@ -132,7 +138,8 @@ def _processed(
 ) -> Iterator[tuple[Model, Report]]:
     """Runs the pass. The Report's files are written after the block, as they may lie in `out`."""
     files = outputs.Outputs.at({key: options.pop(key, None) for key in outputs.KEYWORDS})
-    files.check(None if isinstance(source, GraphDef) else source, out)
+    sources = [source, options.get("config"), options.get("inputs")]
+    files.check([path for path in sources if isinstance(path, str | PathLike) and path], out)
     asked = resolve_settings(**options)
     settings = replace(asked, details=asked.details or files.need_details)
     with _opened(source) as model:
@@ -149,6 +156,13 @@ def _processed(
         _log_warnings(report)
         yield model, report
     files.write(report, keep_details=asked.details)
+
+
+def _tolerance(value: float | str) -> float:
+    with suppress(TypeError, ValueError):
+        if 0 <= float(value) < math.inf:
+            return float(value)
+    raise values.unexpected("a number of 0 or more", value)
 
 
 def _opened(source: AnyPath | GraphDef) -> AbstractContextManager[Model]:

@@ -1,8 +1,10 @@
 """The commands, run in this process. test_terminal.py starts the real program."""
 
 import json
+import logging
 
 import pytest
+from google.protobuf import json_format
 
 import tf_cluster_pass as tcp
 from tests.support import reports
@@ -10,7 +12,7 @@ from tf_cluster_pass import api
 from tf_cluster_pass.cli import main
 from tf_cluster_pass.cli.parser import parse_arguments
 from tf_cluster_pass.config.options import OPTIONS
-from tf_cluster_pass.formats.report import read_report
+from tf_cluster_pass.protos.report_pb2 import Report
 
 TWO = "--device CPU:0=600KiB --device CPU:1=600KiB"
 
@@ -54,7 +56,8 @@ def test_flags_keywords_and_config_give_one_report(cli, tmp_path):
         "--min-cluster-size 1 --strategy balance --report flags.out"
     )
     keywords = config | {"devices": reports.TWO_DEVICES, "input_shapes": {"x": [2, 256]}}
-    found = [tcp.plan("model.pb", **keywords), read_report("config.out"), read_report("flags.out")]
+    texts = [(tmp_path / name).read_text() for name in ("config.out", "flags.out")]
+    found = [tcp.plan("model.pb", **keywords), *(json_format.Parse(t, Report()) for t in texts)]
     for device in (device for report in found for device in report.devices):
         device.ClearField("capacity_source")
     assert found[0] == found[1] == found[2] != tcp.plan("model.pb", devices=reports.TWO_DEVICES)
@@ -153,3 +156,9 @@ def test_nothing_ends_in_a_traceback(cli, monkeypatch, error, status, words):
 
     monkeypatch.setattr(api, "process_model", fail)
     assert words in cli("plan model.pb", status).err
+
+
+def test_a_warning_is_printed_once_whatever_handlers_exist(cli, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [logging.StreamHandler()])
+    for _ in range(2):
+        assert cli("plan model.pb").err.count("Unknown dimensions") == 1

@@ -68,11 +68,11 @@ def devices(**flags: Any) -> int:
     return DONE
 
 
-def bench(model: str, **flags: Any) -> int:
+def bench(**flags: Any) -> int:
     _start_tensorflow()
     from tf_cluster_pass import api
 
-    show(str(api.bench(model, **flags, spelled_as_flags=True)))
+    show(str(api.bench(**flags, spelled_as_flags=True)))
     return DONE
 
 

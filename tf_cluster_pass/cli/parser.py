@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import math
 import sys
 from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
@@ -128,7 +127,7 @@ def _add_arguments(parser: _Parser, command: str) -> None:
         add("--force", action="store_true", help="replace OUT if it exists")
     elif command == "verify":
         add("out", metavar="OUT", help="the rewritten model")
-        add("--tolerance", metavar="X", type=_tolerance, help="the largest difference to accept")
+        add("--tolerance", metavar="X", help="the largest difference to accept")
     elif command == "explain":
         add("node", metavar="NODE", help="a node's name, or NAME@GRAPH for one in a given graph")
         add("other", metavar="NODE", nargs="?", help="a second node")
@@ -152,16 +151,6 @@ def _add_arguments(parser: _Parser, command: str) -> None:
             "who can reach it can run code on this machine",
         )
         add("--memory", metavar="SIZE", help="a cap on the memory for tensors, such as 512MiB")
-
-
-def _tolerance(text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not 0 <= value < math.inf:
-        raise argparse.ArgumentTypeError(f'expected a number of 0 or more, got "{text}".')
-    return value
 
 
 def _add_outputs(parser: _Parser) -> None:

@@ -72,7 +72,7 @@ def _plain_logging() -> Iterator[None]:
     formatter, stream = handler.python_handler.formatter, handler.python_handler.stream
     handler.setFormatter(_PlainFormatter())
     handler.python_handler.stream = sys.stderr
-    absl_logging.use_absl_handler()
+    logging.root.handlers[:] = [handler]  # any other would print each line again
     try:
         yield
     finally:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,16 +45,16 @@ class Outputs:
     def need_details(self) -> bool:
         return not self.files.keys().isdisjoint(_PICTURES)
 
-    def check(self, model: AnyPath | None, out: AnyPath | None) -> None:
-        """Refuses a file that would replace the model, the rewritten model or another output."""
+    def check(self, inputs: Sequence[AnyPath], out: AnyPath | None) -> None:
+        """Refuses a file that would replace an input, the rewritten model or another output."""
         taken = {}
         if out is not None:
             folder = as_path(out, "the output")
             parts = ("", "saved_model.pb", "saved_model.pbtxt", "fingerprint.pb")
             taken = {os.path.realpath(folder / part): "the rewritten model" for part in parts}
         for keyword, path in self.files.items():
-            if model is not None:
-                check_apart(model, path)
+            for source in inputs:
+                check_apart(source, path)
             if os.path.isdir(path):
                 raise BadInputError(
                     f'The {keyword} output "{path}" is a folder.', hint="name a file in it."
