@@ -182,3 +182,41 @@ def test_a_report_needs_details_and_takes_no_options(split):
         tcp.explain(tcp.plan(reports.layers()), "x")
     with pytest.raises(tcp.BadInputError, match="batch_size"):
         tcp.explain(split, "x", batch_size=2)
+
+
+def test_the_copy_that_a_signature_runs_comes_before_a_saved_functions(tmp_path):
+    module = tf.Module()
+    module.block = tf.function(lambda x: tf.sin(tf.cos(x), name="wave"))
+    serve = tf.function(lambda x: module.block(x) * 2 + 1)
+    signature = serve.get_concrete_function(tf.TensorSpec([2], name="x"))
+    tf.saved_model.save(module, str(tmp_path), signatures=signature)
+    first, second = tcp.explain(tmp_path, "wave", memory_check=False).split("\n\n")
+    assert "serving_default" in first
+    assert "serving_default" not in second
+
+
+def test_a_match_by_the_last_part_alone_says_so(split):
+    assert tcp.explain(split, "tanh").startswith('No node has the whole name "tanh"')
+    assert tcp.explain(split, "layer0/tanh:0").startswith("layer0/tanh (Tanh)")
+
+
+@pytest.mark.parametrize("is_in_loop", [False, True])
+def test_the_relaxed_op_that_is_advised_lets_the_node_in(is_in_loop):
+    with tf.Graph().as_default() as graph:
+        x = tf.compat.v1.placeholder(tf.float32, [4], name="x")
+        order = tf.compat.v1.placeholder(tf.int32, [4], name="order")
+        if is_in_loop:
+            step = lambda i, x: (i + 1, tf.gather(x, order))  # noqa: E731
+            x = tf.while_loop(lambda i, _: i < 3, step, (0, tf.sin(x)), name="pick")[1]
+        else:
+            x = tf.gather(tf.sin(x), order, name="pick")
+        tf.as_string(tf.cos(x), name="text")
+    graph_def, options = graph.as_graph_def(), {"backend": "xla", "fetches": ["text"]}
+    assert "--relaxed-ops GatherV2." in tcp.explain(graph_def, "pick", **options)
+    assert "left out" not in tcp.explain(graph_def, "pick", relaxed_ops="GatherV2", **options)
+    assert "--relaxed-ops" not in tcp.explain(graph_def, "text", **options)
+
+
+def test_xla_is_advised_for_a_loop_but_not_for_a_plain_call(looping):
+    assert "--backend xla" in tcp.explain(looping, "before", "inner_sin")
+    assert "--backend xla" not in tcp.explain(looping, "serving_default_x", "before")

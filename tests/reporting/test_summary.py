@@ -13,7 +13,7 @@ from tf_cluster_pass.reporting.text import duration, listed, shorten
 def test_shows_clusters_budgets_and_the_largest_batch():
     report = tcp.plan(reports.layers(), devices=reports.TWO_DEVICES)
     text = summary(report)
-    assert "2 clusters hold 12 of 13 nodes\nLeft out: 1 Placeholder\n" in text
+    assert "2 clusters hold 12 of 13 nodes\nIn no cluster: 1 Placeholder op\n" in text
     assert re.search(r"^ +1 +6 +512 KiB +CPU:1 +none +main$", text, re.MULTILINE)
     assert re.search(
         r"^CPU:0 +512 KiB +\d+ KiB +600 KiB +\[#{17}[=.]{3}\] +8\d%", text, re.MULTILINE
@@ -95,3 +95,23 @@ def test_small_pieces_of_text():
     ]
     assert shorten("encoder/layer/kernel", 13) == "encod...ernel"
     assert [duration(s) for s in (0.00123, 0.9999, 1234)] == ["1.23 ms", "1 s", "1234 s"]
+
+
+def test_variables_and_a_savers_nodes_are_named_in_plain_words(tmp_path):
+    text = summary(tcp.plan(reports.save_looping_model(tmp_path), memory_check=False))
+    assert re.search(r"^In no cluster: .* and \d+ that no signature needs$", text, re.MULTILINE)
+    report = tcp.Report()
+    report.graphs.add().left_out.add(reason="STATE", op="VarHandleOp", nodes=["a", "b"])
+    assert "In no cluster: 2 variables" in summary(report)
+
+
+def test_a_pass_that_is_off_does_not_report_an_empty_model():
+    report = tcp.plan(reports.layers(), disable=True)
+    assert summary(report) == "graph: the pass was switched off"
+    with pytest.raises(tcp.BadInputError, match="switched off"):
+        tcp.explain(report, "x")
+
+
+def test_what_is_not_a_report_is_refused():
+    with pytest.raises(tcp.BadInputError, match="got a value of type OptimizeResult"):
+        summary(tcp.optimize(reports.layers()))

@@ -11,6 +11,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from tf_cluster_pass.graph import ops
 from tf_cluster_pass.protos.report_pb2 import (
     ClusterReport,
     GraphReport,
@@ -18,8 +19,6 @@ from tf_cluster_pass.protos.report_pb2 import (
     NodeReport,
     Report,
 )
-
-_LOOP_BACK_OPS = ("NextIteration", "RefNextIteration")
 
 Pair = tuple[int, int]
 Tensors = dict[str, int]  # sizes by name, as a tensor is sent once however many nodes read it
@@ -113,7 +112,7 @@ def _execution_order(units: list[Unit], pairs: Iterable[Pair]) -> list[int]:
     producers, waiting = defaultdict(list), [0] * len(units)
     for source, target in pairs:
         group = units[source].left_out
-        if group is None or group.op not in _LOOP_BACK_OPS:
+        if group is None or group.op not in ops.NEXT_ITERATIONS:
             producers[target].append(source)
             waiting[source] += 1
     ready = deque(unit for unit in reversed(range(len(units))) if not waiting[unit])

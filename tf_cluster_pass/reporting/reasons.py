@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import re
+
+from tf_cluster_pass.graph import ops
 from tf_cluster_pass.protos import report_pb2
 from tf_cluster_pass.protos.report_pb2 import LeftOut
+
+_HELD_OP = re.compile(r"it holds (\w+):")  # a branch or a loop that is refused for an op inside
 
 _LEFT_OUT_REMEDIES: dict[int, str] = {
     LeftOut.UNKNOWN_OP: "In Python, load the library that defines {op} before the pass runs.",
     LeftOut.BOUNDARY: "No setting: inputs and outputs stay where callers find them.",
     LeftOut.CONTROL_FLOW: "No setting: TensorFlow's executor has to run {op} itself.",
-    LeftOut.CALLS_FUNCTION: "--backend xla takes a whole If or While where XLA can compile it.",
+    LeftOut.CALLS_FUNCTION: "No setting: {op} is not inlined, so no cluster reaches across it.",
     LeftOut.STATE: "No setting: its reads and writes have to keep their order.",
     LeftOut.REFERENCE: "No setting; export the model with resource variables, or freeze it.",
     LeftOut.DYNAMIC_SHAPE: "No setting: a compiler has to know a cluster's shapes beforehand.",
@@ -18,8 +23,7 @@ _LEFT_OUT_REMEDIES: dict[int, str] = {
     LeftOut.NO_KERNEL: "Give a --device of a type that can run {op}.",
     LeftOut.DTYPE: "Add its types to --allowed-dtypes if that is set, or give another --device.",
     LeftOut.ATTRIBUTE: "No setting; export the model with that attribute changed.",
-    LeftOut.BACKEND: "Choose another --backend; --relaxed-ops {op} accepts an engine's own "
-    "results and errors where it has the op.",
+    LeftOut.BACKEND: "Choose another --backend.",
     LeftOut.UNUSED: "Name it with --fetch, or export a signature that needs it.",
     LeftOut.SMALL_CLUSTER: "Lower --min-cluster-size, or keep all with --no-deassign-clusters.",
 }
@@ -56,7 +60,18 @@ SPLITTING_EDGE_REASONS = frozenset(_EDGE_WORDS)
 
 
 def left_out_remedy(group: LeftOut) -> str:
-    return _LEFT_OUT_REMEDIES[group.reason].format(op=group.op)
+    """Names a setting only where it can help."""
+    reason, op = group.reason, group.op
+    if reason == LeftOut.CALLS_FUNCTION and op in ops.IFS | ops.CASES | ops.WHILES:
+        return "--backend xla takes a whole If or While where XLA can compile it."
+    if reason == LeftOut.STATE and op in ops.VARIABLES:
+        return "No setting, and no need: the ops that read a resource variable do join clusters."
+    if reason == LeftOut.UNKNOWN_OP and op.startswith("_"):
+        return "No setting; give the model as it was exported, before TensorFlow optimized it."
+    if reason == LeftOut.BACKEND and "relaxed_ops" in group.detail:
+        inner = _HELD_OP.match(group.detail)
+        return f"Accept that with --relaxed-ops {inner[1] if inner else op}."
+    return _LEFT_OUT_REMEDIES[reason].format(op=op)
 
 
 def edge_words(reason: int) -> str:

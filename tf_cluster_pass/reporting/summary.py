@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from tf_cluster_pass.errors import shape_text
+from tf_cluster_pass.errors import BadInputError, shape_text
+from tf_cluster_pass.graph import ops
 from tf_cluster_pass.protos.report_pb2 import ClusterReport, DeviceReport, LeftOut, Report, Timing
 from tf_cluster_pass.reporting.splits import find_splits
 from tf_cluster_pass.reporting.text import (
@@ -28,6 +29,13 @@ _NAME_WIDTH = 36
 
 def summary(report: Report, *, splits: bool = True) -> str:
     """The clusters, each device's memory and, with `splits`, what splits the model most."""
+    if not isinstance(report, Report):
+        raise BadInputError(
+            f"tcp.summary expected a Report, got a value of type {type(report).__name__}.",
+            hint="pass what tcp.plan or tcp.rewrite returns, or the .report of tcp.optimize.",
+        )
+    if not report.graphs and not report.devices:
+        return printable(f"{report.model}: the pass was switched off")
     sections = [
         _heading(report),
         _clusters(report),
@@ -58,6 +66,10 @@ def totals(report: Report) -> str:
     return f"{counted(len(clusters), 'cluster')} {verb} {held:,} of {nodes}"
 
 
+def largest_batch(report: Report) -> str:
+    return f"{report.largest_batch_size:,}" if report.largest_batch_size else "none"
+
+
 def timings_text(timings: Sequence[Timing]) -> str:
     return ", ".join(
         f"{timing.backend} {'refused' if timing.rejected else duration(timing.seconds)}"
@@ -67,18 +79,31 @@ def timings_text(timings: Sequence[Timing]) -> str:
 
 def _heading(report: Report) -> list[str]:
     lines = [f"{report.model}: {totals(report)}"]
-    left_out: Counter[str] = Counter()
-    for group in (group for graph in report.graphs for group in graph.left_out):
-        if group.op not in _NOT_COUNTED:
-            left_out["unused" if group.reason == LeftOut.UNUSED else group.op] += len(group.nodes)
-    if left_out:
-        parts = [f"{count:,} {op}" for op, count in left_out.most_common(_MAX_LEFT_OUT)]
-        rest = left_out.total() - sum(count for _, count in left_out.most_common(_MAX_LEFT_OUT))
-        lines.append(f"Left out: {listed([*parts, counted(rest, 'other')] if rest else parts)}")
+    if left_out := _left_out(report):
+        lines.append(f"In no cluster: {left_out}")
     if report.inputs:
         shapes = [f"{given.name} {shape_text(given.shape)}" for given in report.inputs]
         lines.append(f"Planned for {listed(shapes, 3)}")
     return [printable(line) for line in lines]
+
+
+def _left_out(report: Report) -> str:
+    """The most frequent kinds of node. The unused, such as a saver's, come last."""
+    kinds: Counter[str] = Counter()
+    unused = 0
+    for group in (group for graph in report.graphs for group in graph.left_out):
+        if group.op in _NOT_COUNTED:
+            continue
+        if group.reason == LeftOut.UNUSED:
+            unused += len(group.nodes)
+        else:
+            kind = "variable" if group.op in ops.VARIABLES else f"{group.op} op"
+            kinds[kind] += len(group.nodes)
+    shown = kinds.most_common(_MAX_LEFT_OUT)
+    parts = [counted(count, kind) for kind, count in shown]
+    if rest := kinds.total() - sum(count for _, count in shown):
+        parts.append(counted(rest, "other"))
+    return listed([*parts, f"{unused:,} that no signature needs"] if unused else parts)
 
 
 def _clusters(report: Report) -> list[str]:
@@ -143,7 +168,7 @@ def _figures(report: Report) -> list[str]:
     if report.transfer_bytes:
         lines.append(f"Sent between devices in one call: {format_size(report.transfer_bytes)}")
     if report.HasField("largest_batch_size"):
-        lines.append(f"Largest batch size that fits: {report.largest_batch_size:,}")
+        lines.append(f"Largest batch size that fits: {largest_batch(report)}")
     if report.failure:
         lines.append("The model does not fit. This plan is the nearest miss.")
     return lines

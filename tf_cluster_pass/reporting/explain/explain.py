@@ -5,24 +5,32 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tf_cluster_pass.errors import BadInputError
+from tf_cluster_pass.graph import ops
 from tf_cluster_pass.protos.report_pb2 import Report
 from tf_cluster_pass.reporting.explain.lookup import Match, find_nodes
 from tf_cluster_pass.reporting.explain.node import describe_node, label_of
 from tf_cluster_pass.reporting.explain.pair import why_apart
 from tf_cluster_pass.reporting.outline import outline_of
+from tf_cluster_pass.reporting.reasons import left_out_remedy
 from tf_cluster_pass.reporting.text import listed, printable
 
 _MAX_ANSWERS = 3
 
 
 def explain_nodes(report: Report, name: str, other: str | None = None) -> str:
+    if not report.graphs:
+        raise BadInputError(
+            "There is nothing to explain: the pass was switched off.",
+            hint="leave out --disable, and unset NGRAPH_TF_DISABLE.",
+        )
     if any(graph.node_count and not graph.nodes for graph in report.graphs):
         raise BadInputError(
             "This Report does not list its nodes.", hint="make it with details=True (--details)."
         )
     matches = find_nodes(report, name)
     if other is None:
-        sections = [_one(report, match) for match in matches[:_MAX_ANSWERS]]
+        sections = [_tails_only(name, matches)]
+        sections += [_one(report, match) for match in matches[:_MAX_ANSWERS]]
         sections.append(_others(matches[_MAX_ANSWERS:]))
     else:
         sections = _two(report, matches, find_nodes(report, other))
@@ -33,6 +41,12 @@ def explain_nodes(report: Report, name: str, other: str | None = None) -> str:
 
 def _one(report: Report, match: Match) -> list[str]:
     return describe_node(report, outline_of(match.graph), match.node)
+
+
+def _tails_only(name: str, matches: Sequence[Match]) -> list[str]:
+    if any(match.is_whole_name for match in matches):
+        return []
+    return [f'No node has the whole name "{name}". It is the last part of these:']
 
 
 def _others(matches: Sequence[Match]) -> list[str]:
@@ -64,14 +78,19 @@ def _two(report: Report, firsts: Sequence[Match], seconds: Sequence[Match]) -> l
 
 def _in_different_graphs(report: Report, first: Match, second: Match) -> list[str]:
     lines = ["They are apart.", "- They are in different graphs, and a cluster never spans two."]
+    remedies = []
     for match in (first, second):
         callers = [
-            f"{label_of(node)} in {graph.name}"
+            (graph, node)
             for graph in report.graphs
             for node in graph.nodes
             if match.graph.name in node.calls
         ]
         if callers:
-            lines.append(f"    {match.graph.name} is called by {listed(callers, 2)}.")
-    remedy = "--backend xla takes a whole If or While, bodies included, where XLA can compile it."
-    return [*lines, f"    To change: {remedy}"]
+            places = [f"{label_of(node)} in {graph.name}" for graph, node in callers]
+            lines.append(f"    {match.graph.name} is called by {listed(places, 2)}.")
+        for graph, node in callers[:1]:
+            groups = (group for group in graph.left_out if node.name in group.nodes)
+            remedies += [(node.op in ops.CALLS, left_out_remedy(group)) for group in groups]
+    # A branch or a loop tells more than a plain call, which every signature has.
+    return [*lines, *(f"    To change: {remedy}" for _, remedy in sorted(remedies)[:1])]

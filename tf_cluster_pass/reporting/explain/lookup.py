@@ -22,20 +22,25 @@ _SHORTLIST = 300  # difflib would take seconds for 100,000 names
 class Match:
     graph: GraphReport
     node: NodeReport
+    is_whole_name: bool
 
 
 def find_nodes(report: Report, text: str) -> list[Match]:
-    """At least one match. Those that a caller needs come first, and whole names before tails."""
+    """At least one match. Those that a signature needs come first, then whole names."""
     if not isinstance(text, str):
         raise BadInputError(f"Expected a node's name, got a value of type {type(text).__name__}.")
     name, graphs = _name_and_graphs(report, text)
+    signatures = set(report.graphs[0].signatures)  # the others are saved functions
     ranked = []
     for graph in graphs:
+        is_aside = signatures.isdisjoint(graph.signatures)
         found = [node for node in graph.nodes if node.name == name]
         found = found or [node for node in graph.nodes if node.name.endswith(f"/{name}")]
         groups = [group for group in graph.left_out if found and group.reason == LeftOut.UNUSED]
         unused = {unused for group in groups for unused in group.nodes}
-        ranked += [((node.name in unused, node.name != name), Match(graph, node)) for node in found]
+        for node in found:
+            match = Match(graph, node, is_whole_name=node.name == name)
+            ranked.append(((node.name in unused, is_aside, not match.is_whole_name), match))
     if not ranked:
         raise _not_found(report, name, graphs)
     return [match for _, match in sorted(ranked, key=lambda pair: pair[0])]

@@ -18,7 +18,7 @@ from tf_cluster_pass.reporting.outline import Outline, Unit, by_work, outline_of
 from tf_cluster_pass.reporting.page.drawings import draw_graphs
 from tf_cluster_pass.reporting.palette import device_colours
 from tf_cluster_pass.reporting.splits import find_splits
-from tf_cluster_pass.reporting.summary import totals
+from tf_cluster_pass.reporting.summary import largest_batch, totals
 from tf_cluster_pass.reporting.text import counted, duration, listed
 from tf_cluster_pass.units import format_size
 
@@ -57,7 +57,7 @@ def _facts(report: Report) -> list[tuple[str, str]]:
         "Strategy": report.strategy if report.devices else "",
         "Back end": report.backend,
         "Sent between devices": format_size(report.transfer_bytes) if report.devices else "",
-        "Largest batch that fits": f"{report.largest_batch_size:,}" if has_batch else "",
+        "Largest batch that fits": largest_batch(report) if has_batch else "",
     }
     return [(label, value) for label, value in facts.items() if value]
 
