@@ -21,7 +21,7 @@ from tf_cluster_pass.units import format_size
 
 _MAX_CLUSTER_ROWS = 10
 _MAX_SPLIT_ROWS = 5
-_MAX_LEFT_OUT = 3
+_MAX_LEFT_OUT = 2
 _NOT_COUNTED = ("_Arg", "_Retval")  # a function's arguments and results are not among its nodes
 _BAR_WIDTH = 20
 _NAME_WIDTH = 36
