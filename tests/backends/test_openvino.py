@@ -22,6 +22,7 @@ from tests.support.engines import (
 )
 from tests.support.live import run_code
 from tf_cluster_pass.backends import openvino_ops, registry
+from tf_cluster_pass.backends.nan_sources import nan_sources
 from tf_cluster_pass.runtime import engine_swap
 
 pytestmark = needs_openvino
@@ -101,6 +102,42 @@ def test_nans_and_infinities_come_out_as_in_tensorflow():
     model = Rewritten(graph_def, "openvino")
     for odd in (0.0, np.nan, np.inf, -np.inf):
         model.check(x=np.full((1, 4), odd))
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda x: tf.maximum(tf.math.log(x), -5),
+        lambda x: tf.cast(tf.sqrt(x) >= 1, tf.float32),
+        lambda x: tf.clip_by_value((x + 1) / (x + 1), 2, 3),
+        lambda x: tf.maximum(x**0.5, 0),
+    ],
+)
+def test_a_nan_that_arises_inside_a_cluster_is_not_lost(compute):
+    with building() as graph_def:
+        tf.identity(compute(placeholder()), "y")
+    model = Rewritten(graph_def, "openvino")
+    for x in (-np.ones((1, 4)), np.ones((1, 4)), -np.ones((1, 4)), np.ones((1, 4))):
+        model.check(x=x)
+    assert model.engine_runs == 2
+
+
+def test_a_normalisation_needs_no_watching():
+    with tf.Graph().as_default() as graph:
+        x = placeholder()
+        tf.math.rsqrt(tf.nn.moments(x, [1], keepdims=True)[1] + 1e-3) * x / 2
+        unsafe = tf.math.rsqrt(x + 1e-3)
+    assert [tensor.name for tensor in nan_sources(graph)] == [unsafe.name]
+
+
+def test_a_signature_without_its_variables_as_arguments_still_follows_them(tmp_path):
+    twin = Scaled()
+    loaded = tcp.load(running.save(twin, tmp_path / "model", twin.__call__), backend="openvino")
+    signature = loaded.signatures["serving_default"]
+    for change in CHANGES.values():
+        assert_close(signature(x=tf.constant(X)), twin(X))
+        change(loaded), change(twin)
+    assert signature._call_impl._captures == [] and engine_calls(loaded) == len(CHANGES)
 
 
 def test_a_shape_error_is_tensorflows_own():
@@ -223,7 +260,7 @@ def every_op(x):
 def test_every_listed_op_agrees_with_tensorflow():
     with building() as graph_def:
         outputs = tf.nest.flatten(every_op(placeholder(shape=(None, 4, 4, 4))))
-    listed = openvino_ops.MOVING | openvino_ops.COMPUTING
+    listed = openvino_ops.OPS
     model = Rewritten(
         graph_def, "openvino", [output.name for output in outputs], relaxed_ops=sorted(listed),
         memory_check=False, min_cluster_size=1,

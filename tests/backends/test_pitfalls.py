@@ -104,6 +104,16 @@ def test_relaxed_ops_join_the_engine_and_lose_their_error(backend):
 
 
 @every_engine
+def test_large_integers_and_casts_out_of_range_come_out_as_in_tensorflow(backend):
+    with building() as graph_def:
+        padded = tf.pad(tf.reverse(placeholder("ids", [2], tf.int32), [0]), [[1, 1]], "REFLECT")
+        tf.identity(padded, "y"), tf.cast(tf.abs(placeholder(shape=[1]) * 1.5), tf.uint8, "pixel")
+    model = Rewritten(graph_def, backend, ["y", "pixel"])
+    for feeds in ({"ids": [1, 2], "x": [1]}, {"ids": [123456789, 2], "x": [300]}):
+        np.testing.assert_equal(model.run(**feeds), model.original(**feeds))
+
+
+@every_engine
 def test_bilinear_resize_is_left_to_tensorflow(backend):
     with building() as graph_def:
         image = tf.tanh(placeholder(shape=(1, 5, 5, 2)) * 2)

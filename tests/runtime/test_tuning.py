@@ -42,7 +42,7 @@ def seconds(monkeypatch, tmp_path):
     """What each back end is said to take. "timed" counts the measurements."""
     script = {"none": 3.0, "xla": 2.0, "openvino": 1.0, "auto": 1.0, "timed": 0}
 
-    def latencies(calls, *_):
+    def latencies(calls, *_, **__):
         script["timed"] += 1
         return {name: script[name] for name in calls}
 
@@ -132,6 +132,6 @@ def test_latencies_are_the_lower_quartile_and_a_clear_loser_is_dropped(monkeypat
 
     costs = {"fast": [0.01], "slow": [0.1], "noisy": [0.011, 0.011, 0.05]}
     calls = {name: lambda name=name: call(name, costs[name]) for name in costs}
-    found = timing.latencies(calls, seconds=2, drop_factor=1.5)
+    found = timing.latencies(calls, seconds=2, drop_losers=True)
     np.testing.assert_allclose(list(found.values()), [0.01, 0.1, 0.011])
     assert counts["slow"] == 4 < counts["fast"]

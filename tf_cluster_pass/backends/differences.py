@@ -13,6 +13,7 @@ from tf_cluster_pass.graph.view import Graph, Tensor
 
 _NO_ERROR = "an engine would not raise an error for"
 OUT_OF_RANGE = f"{_NO_ERROR} an index that is out of range"
+SATURATES = "an engine would clamp a value that the integer type cannot hold"
 
 _INDEXING = (
     "Bincount", "CropAndResize", "DenseBincount", "Gather", "InTopK", "Inplace",
@@ -45,6 +46,9 @@ def difference(graph: Graph, node: int) -> str | None:
         return "an engine would draw other random numbers"
     if kind.op in _DIVISIONS or kind.op == "Pow":
         return _integer_error(graph, node) if tf.as_dtype(kind.outputs[0]).is_integer else None
+    if kind.op == "Cast":
+        given, taken = tf.as_dtype(kind.inputs[0]), tf.as_dtype(kind.outputs[0])
+        return SATURATES if given.is_floating and taken.is_integer else None
     if kind.op in _LIST_OPS_WITHOUT_INDEX or _picks_dimensions(graph, node):
         return None
     return next((why for starts, why in _BY_PREFIX.items() if kind.op.startswith(starts)), None)
@@ -53,7 +57,7 @@ def difference(graph: Graph, node: int) -> str | None:
 def changes_results(graph: Graph) -> bool:
     """Whether an engine may rightly give other values, because a relaxed op is in the graph."""
     found = (difference(graph, node) for node in range(len(graph)))
-    return any(why and not why.startswith(_NO_ERROR) for why in found)
+    return any(why and not why.startswith((_NO_ERROR, SATURATES)) for why in found)
 
 
 def source(graph: Graph, tensor: Tensor) -> Tensor:

@@ -51,5 +51,5 @@ class Backend(ABC):
         """Prepares a cluster. Any exception, here or in the result, hands it back to TensorFlow.
 
         The result may be called from several threads at once. It must not write to its inputs,
-        nor to arrays that it has returned.
+        nor to arrays that it has returned. With FloatingPointError it hands back only one call.
         """

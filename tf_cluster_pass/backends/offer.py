@@ -92,9 +92,8 @@ class Offer:
             return "it runs a function"
         if kind.writes_variable:
             return "it writes a variable, which only TensorFlow does"
-        if kind.op not in self._settings.relaxed_ops and (
-            why := differences.difference(graph, node)
-        ):
+        why = None if kind.op in self._settings.relaxed_ops else differences.difference(graph, node)
+        if why and not (is_constant and why == differences.SATURATES):  # sizes are in range
             return f"{why} (relaxed_ops allows that)"
         if why := _forbidden(proto) or self._by_tensors(graph, node):
             return why
@@ -168,7 +167,8 @@ class Offer:
         static = find_static_inputs(body, find_frames(body), (), "shapes")
         for node in body.target[static.later_than(DATA - 1)].tolist():
             if body.ops[node] not in settings.relaxed_ops:
-                flaws.setdefault(node, "XLA needs one of its inputs at compile time")
+                why = "XLA would clamp, or refuse, an input that it cannot know while compiling"
+                flaws.setdefault(node, f"{why} (relaxed_ops allows that)")
         return flaws
 
 

@@ -10,10 +10,12 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_cluster_pass.backends import openvino_ops
 from tf_cluster_pass.backends.interface import Backend, ClusterGraph, Executable, Operation
+from tf_cluster_pass.backends.nan_sources import nan_sources
 from tf_cluster_pass.errors import BadInputError
 
 # Importing this module sends a telemetry event and writes a client id.
@@ -48,31 +50,38 @@ class _Requests:
 
     def __init__(self, model: Any, cluster: ClusterGraph) -> None:
         self._model = model
-        self._tensor = import_openvino().Tensor
         ports = {name: port for port in model.inputs for name in port.names}
         self._ports = [ports.get(f"{name}:0") for name in cluster.inputs]  # None if it is unused
-        self._output_count = len(cluster.outputs)
-        self._idle: list[Any] = []
+        self._result_count, self._output_count = len(model.outputs), len(cluster.outputs)
+        self._idle: list[tuple[Any, list[Any]]] = []
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
         try:
-            request = self._idle.pop()
+            request, buffers = self._idle.pop()
         except IndexError:
             request = self._model.create_infer_request()
-        for port, value in zip(self._ports, inputs, strict=True):
-            if port is not None:
-                request.get_tensor(port).data[...] = value
+            buffers = [
+                None if port is None else request.get_tensor(port).data for port in self._ports
+            ]
+        for buffer, value in zip(buffers, inputs, strict=True):
+            if buffer is not None:
+                buffer[...] = value
         request.infer(share_outputs=True)
-        outputs = [request.get_output_tensor(k).data.copy() for k in range(self._output_count)]
-        self._idle.append(request)
-        return outputs
+        results = [request.get_output_tensor(k).data.copy() for k in range(self._result_count)]
+        self._idle.append((request, buffers))
+        if not all(map(np.isfinite, results[self._output_count :])):
+            raise FloatingPointError("a NaN or an infinity arose inside the cluster")
+        return results[: self._output_count]
 
 
 def _convert(cluster: ClusterGraph) -> Any:
+    """The cluster's outputs come first. A further one is finite if no NaN arose on the way."""
     import_openvino()
     iterators = importlib.import_module("openvino.frontend.tensorflow.graph_iterator")
     with tf.Graph().as_default() as graph:
         tensors = tf.import_graph_def(cluster.graph_def, name="", return_elements=cluster.outputs)
+        if watched := nan_sources(graph):
+            tensors.append(tf.add_n([tf.reduce_sum(tensor) for tensor in watched]))
         results = [tf.identity(tensor, name="result").name for tensor in tensors]
     reader = _front_ends().load_by_framework("tf")
     nodes = iterators.GraphIteratorTFGraph(graph, False)

@@ -8,36 +8,32 @@ from __future__ import annotations
 
 from tf_cluster_pass.backends.interface import Operation
 
-# These only move elements, so they are exact for integers too.
-MOVING = frozenset({
-    "BatchToSpaceND", "BroadcastTo", "ConcatV2", "Const", "DepthToSpace", "ExpandDims", "Fill",
-    "Gather", "GatherNd", "GatherV2", "Identity", "IdentityN", "MirrorPad", "OnesLike", "Pack",
-    "Pad", "PadV2", "PreventGradient", "Rank", "Reshape", "ReverseV2", "Shape", "ShapeN", "Size",
-    "Slice", "Snapshot", "SpaceToBatchND", "SpaceToDepth", "Split", "SplitV", "Squeeze",
-    "StopGradient", "StridedSlice", "Tile", "Transpose", "Unpack", "ZerosLike",
-})  # fmt: skip
-COMPUTING = frozenset({
+OPS = frozenset({
     "Abs", "Add", "AddN", "AddV2", "All", "Any", "Atan", "AvgPool", "AvgPool3D", "BatchMatMul",
-    "BatchMatMulV2", "BatchMatMulV3", "BiasAdd", "Cast", "Ceil", "CheckNumerics", "ClipByValue",
-    "Conv2D", "Conv2DBackpropInput", "Conv3D", "Cos", "Cumsum", "DepthwiseConv2dNative",
-    "DivNoNan", "Einsum", "Elu", "Equal", "Erf", "Erfc", "Exp", "Floor", "FloorDiv", "FloorMod",
-    "FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3", "Greater", "GreaterEqual",
-    "LeakyRelu", "Less", "LessEqual", "Log", "LogSoftmax", "LogicalAnd", "LogicalNot", "LogicalOr",
-    "MatMul", "Max", "MaxPool", "MaxPool3D", "Maximum", "Mean", "Min", "Minimum", "Mul", "Neg",
-    "NotEqual", "Pow", "Prod", "Range", "RealDiv", "Reciprocal", "Relu", "Relu6", "ResizeBilinear",
-    "ResizeNearestNeighbor", "Round", "Rsqrt", "Select", "SelectV2", "Selu", "Sigmoid", "Sign",
-    "Sin", "Softmax", "Softplus", "Softsign", "Sqrt", "Square", "SquaredDifference", "Sub", "Sum",
-    "Tanh",
+    "BatchMatMulV2", "BatchMatMulV3", "BatchToSpaceND", "BiasAdd", "BroadcastTo", "Cast", "Ceil",
+    "CheckNumerics", "ClipByValue", "ConcatV2", "Const", "Conv2D", "Conv2DBackpropInput", "Conv3D",
+    "Cos", "Cumsum", "DepthToSpace", "DepthwiseConv2dNative", "DivNoNan", "Einsum", "Elu", "Equal",
+    "Erf", "Erfc", "Exp", "ExpandDims", "Fill", "Floor", "FloorDiv", "FloorMod", "FusedBatchNorm",
+    "FusedBatchNormV2", "FusedBatchNormV3", "Gather", "GatherNd", "GatherV2", "Greater",
+    "GreaterEqual", "Identity", "IdentityN", "LeakyRelu", "Less", "LessEqual", "Log", "LogSoftmax",
+    "LogicalAnd", "LogicalNot", "LogicalOr", "MatMul", "Max", "MaxPool", "MaxPool3D", "Maximum",
+    "Mean", "Min", "Minimum", "MirrorPad", "Mul", "Neg", "NotEqual", "OnesLike", "Pack", "Pad",
+    "PadV2", "Pow", "PreventGradient", "Prod", "Range", "Rank", "RealDiv", "Reciprocal", "Relu",
+    "Relu6", "Reshape", "ResizeBilinear", "ResizeNearestNeighbor", "ReverseV2", "Round", "Rsqrt",
+    "Select", "SelectV2", "Selu", "Shape", "ShapeN", "Sigmoid", "Sign", "Sin", "Size", "Slice",
+    "Snapshot", "Softmax", "Softplus", "Softsign", "SpaceToBatchND", "SpaceToDepth", "Split",
+    "SplitV", "Sqrt", "Square", "SquaredDifference", "Squeeze", "StopGradient", "StridedSlice",
+    "Sub", "Sum", "Tanh", "Tile", "Transpose", "Unpack", "ZerosLike",
 })  # fmt: skip
 
-_EXACT_DTYPES = frozenset({"float32", "int32", "bool"})
+_NATIVE_DTYPES = frozenset({"float32", "int32", "bool"})
 _INTEGERS = frozenset({"int32", "int64"})
 _INTEGER_ONLY = frozenset({"FloorDiv", "FloorMod", "Range"})  # on floats they round otherwise
 
 
 def refusal(operation: Operation) -> str | None:
     node = operation.node
-    if node.op not in MOVING and node.op not in COMPUTING:
+    if node.op not in OPS:
         return "OpenVINO has no kernel for it that is known to match TensorFlow's"
     if node.op.startswith("FusedBatchNorm") and (
         "is_training" not in node.attr or node.attr["is_training"].b
@@ -49,9 +45,9 @@ def refusal(operation: Operation) -> str | None:
         return None  # worked out exactly while compiling
     if node.op in ("Conv2DBackpropInput", "Fill", "Split"):
         dtypes = set(operation.output_dtypes)
-    if others := dtypes - _EXACT_DTYPES:
+    if others := dtypes - _NATIVE_DTYPES:
         return f"OpenVINO would compute {min(others)} in another type"
-    if node.op in COMPUTING and "int32" in dtypes and not operation.is_constant:
+    if "int32" in dtypes and not operation.is_constant:
         return "OpenVINO would compute int32 as float32, which loses large values"
     if node.op in _INTEGER_ONLY:
         return "OpenVINO rounds it otherwise than TensorFlow"

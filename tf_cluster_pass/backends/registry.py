@@ -38,7 +38,7 @@ def get_backend(name: str) -> Backend:
         raise BadInputError(
             f'There is no back end "{name}": expected one of {", ".join(list_backends())}.'
             f"{did_you_mean(name, list_backends())}",
-            hint="install the package that provides it.",
+            hint="check the spelling, or install the package that provides it.",
         )
     try:
         backend = entry.load()()

@@ -27,6 +27,7 @@ from tf_cluster_pass.tf_internals import FunctionDef, GraphDef, NodeDef, types_p
 # On a node of a loaded model: the cluster's function, and the op type of its gradient.
 FUNCTION = "_tcp_function"
 GRADIENT = "TfClusterPassEngine"
+READ = "tcp_read_"  # in the name of each read for a callback, after the call's own name
 
 _MAX_PACKED_LENGTH = 4096
 _WEIGHT_SOURCES = ops.CONSTANTS | {"ReadVariableOp"}
@@ -122,7 +123,9 @@ class CallSite:
     def add_observer(self, token: str) -> None:
         """Has a callback see the value of every argument before the call runs."""
         values = [self._value(position) for position in range(len(self.graph.inputs))]
-        observer = self._add("observer", "PyFunc", [text for text, _ in values] + self._controls)
+        observer = self._add(
+            "tcp_observer", "PyFunc", [text for text, _ in values] + self._controls
+        )
         observer.attr["Tin"].list.type[:] = [dtype for _, dtype in values]
         observer.attr["Tout"].list.SetInParent()
         observer.attr["token"].s = token.encode()
@@ -136,15 +139,15 @@ class CallSite:
         attributes, text = self.graph.placeholder(position).attr, self.call.input[position]
         if not self.graph.is_variable(position):
             return text, attributes["dtype"].type
-        read = self._add(f"read_{position}", "ReadVariableOp", [text, *self._controls])
+        read = self._add(f"{READ}{position}", "ReadVariableOp", [text, *self._controls])
         read.attr["dtype"].type = attributes[VARIABLE_DTYPE].type
         return self._output(read, "value"), read.attr["dtype"].type
 
     def _concatenate(self, vectors: list[str]) -> tuple[str, int]:
-        axis = self._add("axis", "Const", [f"^{vectors[0].partition(':')[0]}"])
+        axis = self._add("tcp_axis", "Const", [f"^{vectors[0].partition(':')[0]}"])
         axis.attr["dtype"].type = types_pb2.DT_INT32
         axis.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(0))
-        packed = self._add("packed", "ConcatV2", [*vectors, self._output(axis, "output")])
+        packed = self._add("tcp_packed", "ConcatV2", [*vectors, self._output(axis, "output")])
         packed.attr["_XlaCompile"].b = False  # keeps it out of any later cluster
         packed.attr["N"].i = len(vectors)
         packed.attr["T"].type = types_pb2.DT_FLOAT
@@ -152,7 +155,7 @@ class CallSite:
         return self._output(packed, "output"), types_pb2.DT_FLOAT
 
     def _add(self, role: str, op: str, inputs: list[str]) -> NodeDef:
-        name = f"{self.call.name}/tcp_{role}"
+        name = f"{self.call.name}/{role}"
         return self._nodes.add(name=name, op=op, input=inputs, device=self.call.device)
 
     def _output(self, node: NodeDef, output: str) -> str:

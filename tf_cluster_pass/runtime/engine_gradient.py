@@ -15,7 +15,7 @@ from tf_cluster_pass.tf_internals import FunctionDef, eager_context, script_ops
 @tf.RegisterGradient(callbacks.GRADIENT)  # type: ignore[untyped-decorator]
 def _gradient(op: Any, *gradients: Any) -> list[Any]:
     # The loaded function, and not the saved one, has the names of its custom gradients.
-    library = _LoadedFunctions()
+    library = LoadedFunctions()
     graph = standalone(library[op.get_attr(callbacks.FUNCTION).name], library)
     if op.type == "IdentityN":  # of a compiled loop's results, and then its arguments
         count = len(graph.outputs)
@@ -41,7 +41,7 @@ def _recomputed(
     return list(tf.gradients([y for y, _ in pairs], inputs, [gradient for _, gradient in pairs]))
 
 
-class _LoadedFunctions(Mapping[str, FunctionDef]):
+class LoadedFunctions(Mapping[str, FunctionDef]):
     """Every function that this process has loaded."""
 
     def __contains__(self, name: object) -> bool:

@@ -76,6 +76,8 @@ class EngineRunner:
                 if all(map(_is_finite, outputs)):
                     self.engine_calls += 1
                     return outputs
+            except FloatingPointError:
+                pass  # these values are at fault, not the shapes
             except Exception as error:  # another package's code
                 weights.executables[key] = None
                 self._note(f"it failed while running: {gist(error)}")
@@ -121,6 +123,8 @@ class EngineRunner:
             self.compile_count += 1
             try:
                 weights.executables[key] = self._checked(inputs, weights, expected)
+            except FloatingPointError:
+                pass  # other values may show whether it is right
             except Exception as error:  # another package's code
                 weights.executables[key] = None
                 self._note(gist(error))

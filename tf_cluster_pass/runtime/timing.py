@@ -13,6 +13,7 @@ Result = TypeVar("Result")
 # An engine's threads spin for a while after a call, so each way gets a turn of several calls.
 _TURN_SECONDS = 0.03
 _MIN_ROUNDS = 3
+_CLEAR_DEFEAT = 1.5  # a ratio of times that more rounds would not turn around
 
 
 def timed(call: Callable[[], Result]) -> tuple[Result, float]:
@@ -21,11 +22,11 @@ def timed(call: Callable[[], Result]) -> tuple[Result, float]:
 
 
 def latencies(
-    calls: Mapping[Name, Callable[[], object]], seconds: float, drop_factor: float | None = None
+    calls: Mapping[Name, Callable[[], object]], seconds: float, drop_losers: bool = False
 ) -> dict[Name, float]:
     """The lower quartile of each call's times: other work on the machine only ever adds to one.
 
-    A call that takes over `drop_factor` times the best is not timed further.
+    With `drop_losers`, a call that is far behind the best is not timed further.
     """
     deadline = time.perf_counter() + seconds
     samples: dict[Name, list[float]] = {name: [] for name in calls}
@@ -34,9 +35,9 @@ def latencies(
         for name in running:
             samples[name] += _turn(calls[name], seconds)
         rounds += 1
-        if drop_factor and rounds > 1:
+        if drop_losers and rounds > 1:
             best = min(min(times) for times in samples.values())
-            running = [name for name in running if min(samples[name]) <= drop_factor * best]
+            running = [name for name in running if min(samples[name]) <= _CLEAR_DEFEAT * best]
             running = running if len(running) > 1 else []
     return {name: _lower_quartile(times) for name, times in samples.items()}
 

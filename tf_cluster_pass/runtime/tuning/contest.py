@@ -28,7 +28,6 @@ from tf_cluster_pass.settings import Settings
 from tf_cluster_pass.tf_internals import MetaGraphDef
 
 _SECONDS = 0.3
-_CLEAR_DEFEAT = 1.5
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,7 @@ def time_cluster(
             if refusal:
                 timing.rejected = refusal
                 calls.pop(name, None)
-        seconds = latencies(calls, _SECONDS if len(calls) > 1 else 0, _CLEAR_DEFEAT)
+        seconds = latencies(calls, _SECONDS if len(calls) > 1 else 0, drop_losers=True)
     for timing in timings:
         timing.seconds = seconds.get(timing.backend, 0)
     return timings

@@ -38,7 +38,6 @@ _CLUSTER_MARGIN = 0.95
 _MODEL_MARGIN = 0.98
 _CLUSTERS_SHARE = 0.75  # of the time budget; the rest is for the whole model
 _MODEL_SECONDS = 1.0
-_CLEAR_DEFEAT = 1.3  # a ratio of times that more rounds would not turn around
 
 
 def tune(plan: Plan, model: Model | None) -> None:
@@ -114,7 +113,7 @@ class _Tuner:
         if late:
             plan.warnings.append(
                 f"Tuning ran out of time, and left {counted(late, 'cluster')} to TensorFlow. "
-                f"Raise tuning_seconds, which is {plan.settings.tuning_seconds:g}."
+                f"Raise --tuning-seconds (tuning_seconds=) above {plan.settings.tuning_seconds:g}."
             )
 
     def _in_order(self, clusters: Sequence[Cluster]) -> list[Cluster]:
@@ -167,7 +166,7 @@ class _Tuner:
                 runner = stack.enter_context(self._rehearsal.open(backends))
                 calls[name] = partial(lambda r: [example.on(r) for example in examples], runner)
             first = {name: timed(call)[1] for name, call in calls.items()}
-            seconds = latencies(calls, 0 if self._is_past(1) else _MODEL_SECONDS, _CLEAR_DEFEAT)
+            seconds = latencies(calls, 0 if self._is_past(1) else _MODEL_SECONDS, drop_losers=True)
         plan.timings[:] = [
             Timing(backend=name, seconds=seconds[name], first_call_seconds=first[name])
             for name in calls
