@@ -18,6 +18,7 @@ from tf_cluster_pass.formats.write import staged
 from tf_cluster_pass.protos.report_pb2 import Report
 from tf_cluster_pass.rewriting import rehearsal
 from tf_cluster_pass.rewriting.encapsulate import cluster_backends
+from tf_cluster_pass.runtime.direct_call import shorten_calls
 from tf_cluster_pass.runtime.engine_swap import Engines
 from tf_cluster_pass.runtime.engines import process_model, swap_in_engines
 from tf_cluster_pass.runtime.execute import copy_of
@@ -76,6 +77,8 @@ class Layout:
         with progress.stage("Loading the model"), paused(), ExitStack() as links:
             folder = links.enter_context(staged(model))
             loaded = load_in_place(folder, model.meta_graphs[0], options)
+            if self.settings.backend != "none":
+                shorten_calls(loaded)
             if has_assets(model):
                 keep_until_exit(links.pop_all())
         return loaded, engines
