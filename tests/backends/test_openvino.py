@@ -140,6 +140,15 @@ def test_a_signature_without_its_variables_as_arguments_still_follows_them(tmp_p
     assert signature._call_impl._captures == [] and engine_calls(loaded) == len(CHANGES)
 
 
+def test_one_value_may_leave_a_cluster_under_several_names():
+    with building() as graph_def:
+        y = layer(placeholder())
+        tf.stop_gradient(tf.identity(y, "y"), "same"), tf.negative(y, "other")
+    model = Rewritten(graph_def, "openvino", ["y", "same", "other"])
+    model.check(x=X)
+    assert model.engine_runs == 1
+
+
 def test_a_shape_error_is_tensorflows_own():
     with building() as graph_def:
         tf.identity(layer(tf.reshape(placeholder(shape=None) * 2, [-1, 4])), "y")

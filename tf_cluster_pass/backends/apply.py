@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 from tf_cluster_pass.backends import registry
 from tf_cluster_pass.graph.read import functions_of
 from tf_cluster_pass.planning import Cluster, Plan
@@ -9,6 +11,10 @@ from tf_cluster_pass.rewriting import xla
 from tf_cluster_pass.rewriting.encapsulate import Part, encapsulate
 from tf_cluster_pass.rewriting.encapsulate.boundary import visible_tensors
 from tf_cluster_pass.rewriting.standalone import functions_reached
+
+# TensorFlow finds XLA's code by a group's label, and a session finds a stateful kernel by its
+# node's name. Each set of fetches is a live graph of its own, so no name may be used twice.
+_live_numbers = itertools.count()
 
 
 def apply_backends(plan: Plan) -> None:
@@ -21,7 +27,8 @@ def apply_backends(plan: Plan) -> None:
         if cluster.backend != registry.NONE and cluster.graph not in compiled:
             # Grappler drops the functions that a plugin adds.
             is_group = program.is_live and cluster.backend == registry.XLA
-            part = Part(cluster.id, cluster.backend, cluster.nodes)
+            suffix = f"_{next(_live_numbers)}" if program.is_live else ""
+            part = Part(cluster.id, cluster.backend, cluster.nodes, suffix)
             (groups if is_group else parts.setdefault(cluster.graph, [])).append(part)
     xla.label_groups(program.main, groups)
     for_xla = []

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_cluster_pass.arrays import intern
 from tf_cluster_pass.backends import openvino_ops
 from tf_cluster_pass.backends.interface import Backend, ClusterGraph, Executable, Operation
 from tf_cluster_pass.backends.nan_sources import nan_sources
@@ -20,6 +21,9 @@ from tf_cluster_pass.errors import BadInputError
 
 # Importing this module sends a telemetry event and writes a client id.
 _CONVERTER = "openvino.tools.ovc"
+_ALIASES = frozenset({
+    "CheckNumerics", "Identity", "IdentityN", "PreventGradient", "Snapshot", "StopGradient",
+})  # fmt: skip
 _import_lock = threading.Lock()
 
 
@@ -42,17 +46,18 @@ class OpenVinoBackend(Backend):
         }
         if not cluster.reduced_precision:
             options["INFERENCE_PRECISION_HINT"] = "f32"  # the default is bfloat16 where it exists
-        return _Requests(_core().compile_model(_convert(cluster), "CPU", options), cluster)
+        model, result_of = _convert(cluster)
+        return _Requests(_core().compile_model(model, "CPU", options), cluster, result_of)
 
 
 class _Requests:
     """Runs a compiled model. A request serves one call at a time, so each call borrows one."""
 
-    def __init__(self, model: Any, cluster: ClusterGraph) -> None:
+    def __init__(self, model: Any, cluster: ClusterGraph, result_of: list[int]) -> None:
         self._model = model
         ports = {name: port for port in model.inputs for name in port.names}
         self._ports = [ports.get(f"{name}:0") for name in cluster.inputs]  # None if it is unused
-        self._result_count, self._output_count = len(model.outputs), len(cluster.outputs)
+        self._result_of, self._output_count = result_of, len(cluster.outputs)
         self._idle: list[tuple[Any, list[Any]]] = []
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -67,28 +72,36 @@ class _Requests:
             if buffer is not None:
                 buffer[...] = value
         request.infer(share_outputs=True)
-        results = [request.get_output_tensor(k).data.copy() for k in range(self._result_count)]
+        results = [request.get_output_tensor(k).data.copy() for k in self._result_of]
         self._idle.append((request, buffers))
         if not all(map(np.isfinite, results[self._output_count :])):
             raise FloatingPointError("a NaN or an infinity arose inside the cluster")
         return results[: self._output_count]
 
 
-def _convert(cluster: ClusterGraph) -> Any:
-    """The cluster's outputs come first. A further one is finite if no NaN arose on the way."""
+def _convert(cluster: ClusterGraph) -> tuple[Any, list[int]]:
+    """The model, and its result for each output. One more is finite if no NaN arose inside."""
     import_openvino()
     iterators = importlib.import_module("openvino.frontend.tensorflow.graph_iterator")
     with tf.Graph().as_default() as graph:
         tensors = tf.import_graph_def(cluster.graph_def, name="", return_elements=cluster.outputs)
         if watched := nan_sources(graph):
             tensors.append(tf.add_n([tf.reduce_sum(tensor) for tensor in watched]))
-        results = [tf.identity(tensor, name="result").name for tensor in tensors]
+        # OpenVINO gives a value once, under however many names it is asked for.
+        result_of, distinct = intern(map(_origin, tensors))
+        results = [tf.identity(graph.get_tensor_by_name(n), name="result").name for n in distinct]
     reader = _front_ends().load_by_framework("tf")
     nodes = iterators.GraphIteratorTFGraph(graph, False)
     graph_model = reader.load(nodes)
     # Otherwise every unused tensor would be a result, in an order of OpenVINO's own.
     graph_model.override_all_outputs([graph_model.get_place_by_tensor_name(n) for n in results])
-    return reader.convert(graph_model)
+    return reader.convert(graph_model), result_of.tolist()
+
+
+def _origin(tensor: Any) -> str:
+    while tensor.op.type in _ALIASES:
+        tensor = tensor.op.inputs[tensor.value_index]
+    return str(tensor.name)
 
 
 @cache

@@ -13,7 +13,6 @@ The reads stay outside of XLA, which takes no variable from another device. Tens
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
 from tf_cluster_pass.graph.kinds import RESOURCE, VARIANT, Kind
@@ -28,7 +27,6 @@ from tf_cluster_pass.tf_internals import FunctionDef, GraphDef, NodeDef
 
 _GROUP = "_XlaCluster"
 _LIVE_PREFIX = b"tcp_cluster_"
-_live_numbers = itertools.count()  # a label must never be used twice in one process
 
 
 def compiled_nodes(graph: Graph, nodes: Sequence[int]) -> list[int]:
@@ -78,7 +76,7 @@ def _shield(function: FunctionDef) -> None:
 
 def label_groups(graph: Graph, parts: Iterable[Part]) -> None:
     for part in parts:
-        label = _LIVE_PREFIX + str(next(_live_numbers)).encode()
+        label = _LIVE_PREFIX + f"{part.cluster}{part.suffix}".encode()
         for node in compiled_nodes(graph, part.nodes):
             graph.nodes[node].attr[_GROUP].s = label
 

@@ -28,6 +28,7 @@ class Part:
     cluster: int
     backend: str
     nodes: Sequence[int]  # in the proto's order
+    suffix: str = ""  # for the name of its call
 
 
 def encapsulate(
@@ -116,7 +117,9 @@ class _Caller:
         self._in_function = graph.function is not None
         self._nodes = graph_def.node if graph.function is None else graph.function.node_def
         self._members = {node for part in parts for node in part.nodes}
-        self._names = {p.cluster: unused_name(f"cluster_{p.cluster}", graph.index) for p in parts}
+        self._names = {
+            p.cluster: unused_name(f"cluster_{p.cluster}{p.suffix}", graph.index) for p in parts
+        }
         self._moved = {
             tensor: self._output(self._names[part.cluster], number)
             for part, boundary in zip(parts, edges, strict=True)
