@@ -17,12 +17,12 @@ from tf_cluster_pass.errors import (
 )
 
 
-def function(g, name, calls):
+def function(g, name, calls, dtype=1):
     """Adds a function that passes its argument through each of `calls` in turn."""
     added, value = g.graph_def.library.function.add(), "x"
     added.signature.name = name
-    added.signature.input_arg.add(name="x", type=1)
-    added.signature.output_arg.add(name="y", type=1)
+    added.signature.input_arg.add(name="x", type=dtype)
+    added.signature.output_arg.add(name="y", type=dtype)
     for number, callee in enumerate(calls):
         added.node_def.add(name=f"call{number}", op=callee, input=[value])
         value = f"call{number}:y:0"
@@ -49,6 +49,15 @@ MALFORMED = {
         function(g, "f", []),
         call(g, "bad", "f", "input", "input"),
     ),
+    "argument 0: expected int32, got float32": lambda g: (
+        function(g, "f", [], dtype=3),
+        call(g, "bad", "f", "input"),
+    ),
+    'expected 1 function "bad", found 2': lambda g: (
+        function(g, "bad", []),
+        function(g, "bad", [], dtype=3),
+    ),
+    'has no output "output:0"': lambda g: g.neg("bad", "input:output:0"),
     "is not a device name": lambda g: g.neg("bad", "input", device="/gpu:one"),
     "found no Enter": lambda g: g.op("bad", "Exit", "input"),
     'expected every input inside the loop "w", got "input" from outside': lambda g: g.add(
@@ -81,7 +90,7 @@ def test_recursion_is_refused(g):
     function(g, "f", ["h"])
     function(g, "h", ["f"])
     call(g, "y", "f", g.input("x"))
-    with pytest.raises(UnsupportedGraphError, match="f -> h -> f"):
+    with pytest.raises(UnsupportedGraphError, match=r'"call0" .* in function "h" .*f -> h -> f'):
         run_pass(g)
 
 

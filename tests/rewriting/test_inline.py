@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.ops import control_flow_util_v2
 
 import tf_cluster_pass as tcp
 from benchmarks import workloads
@@ -22,6 +23,14 @@ def rewritten(module, tmp_path, **keywords):
     tf.saved_model.save(module, str(tmp_path / "in"), signatures=getattr(module, "serve", None))
     report = tcp.rewrite(tmp_path / "in", tmp_path / "out", memory_check=False, **keywords)
     return tf.saved_model.load(str(tmp_path / "out")), report
+
+
+def gradient(function):
+    x = tf.constant(X)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = function(x)
+    return tape.gradient(y, x)
 
 
 def clusters(report):
@@ -96,11 +105,57 @@ def test_a_custom_gradient_survives(tmp_path):
     module.serve = tf.function(lambda x: clipped(x) * 2.0, input_signature=[VECTOR])
     loaded, report = rewritten(module, tmp_path)
     assert len(clusters(report)) == 1
-    x = tf.constant(X)
-    with tf.GradientTape() as tape:
-        tape.watch(x)
-        y = loaded.serve(x)
-    np.testing.assert_array_equal(tape.gradient(y, x), [0.5] * 3)
+    np.testing.assert_array_equal(gradient(loaded.serve), [0.5] * 3)
+
+
+def test_a_custom_gradient_still_finds_the_tensors_that_it_reads(tmp_path):
+    swish = tf.function(lambda x: tf.nn.silu(x + 1.0))
+    module = tf.Module()
+    module.serve = tf.function(lambda x: swish(x) * 2.0, input_signature=[VECTOR])
+    loaded, _ = rewritten(module, tmp_path)
+    np.testing.assert_allclose(gradient(loaded.serve), gradient(module.serve), 1e-6)
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_function_with_control_flow_can_be_differentiated_at_each_call(tmp_path, wrapped):
+    step = tf.function(tf.tanh)
+    branch = tf.function(lambda x: tf.cond(x[0] > 0, lambda: step(x) * x, lambda: -x))
+    module = tf.Module()
+    module.inner = tf.function(lambda x: branch(x) + 1.0, input_signature=[VECTOR])
+    first = module.inner if wrapped else branch
+    module.serve = tf.function(
+        lambda x: (x if wrapped else first(x)) * first(x * x), input_signature=[VECTOR]
+    )
+
+    loaded, _ = rewritten(module, tmp_path)
+    for name in ("serve", "inner"):
+        actual, expected = (gradient(getattr(model, name)) for model in (loaded, module))
+        np.testing.assert_allclose(actual, expected, 1e-6)
+
+
+def test_calls_that_share_a_seeded_stream_still_do(tmp_path, monkeypatch):
+    # They share it only in a loop that TensorFlow does not lower.
+    monkeypatch.setattr(control_flow_util_v2, "_DISABLE_LOWER_USING_SWITCH_MERGE", True)
+    noise = tf.function(lambda x: x + tf.random.uniform([3], seed=3))
+    noisy = tf.function(lambda x: noise(x) * 0.5)
+
+    @tf.function(input_signature=[VECTOR])
+    def serve(x):
+        return tf.while_loop(lambda i, _: i < 3, lambda i, v: (i + 1, noisy(noisy(v))), (0, x))[1]
+
+    module = tf.Module()
+    module.serve = serve
+    loaded, _ = rewritten(module, tmp_path)
+    expected = tf.saved_model.load(str(tmp_path / "in")).serve(X)
+    np.testing.assert_allclose(loaded.serve(X), expected, 1e-6)
+
+
+def test_a_lone_output_may_be_named_without_its_index():
+    inner = tf.function(lambda x: tf.tanh(-x))
+    before = graph_of(lambda x: inner(x) * 2.0)
+    for node in before.library.function[0].node_def:
+        node.input[:] = [text.removesuffix(":0") for text in node.input]
+    assert_same_results(before, run_pass(before)[0], ["Identity"], {"x": X})
 
 
 def test_a_large_constant_is_not_copied_into_each_caller():

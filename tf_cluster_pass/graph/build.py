@@ -69,7 +69,7 @@ def _read_bodies(
             calls[name] = calls_of(graphs[name], functions)
             callees[name] = [body for call in calls[name] for body in call.bodies]
             pending += callees[name]
-    order = callees_first([*reversed(saved), MAIN], callees)
+    order = callees_first([*reversed(saved), MAIN], graphs, calls)
     expanded: dict[str, int] = {}
     for name in order:
         expanded[name] = len(graphs[name]) + sum(expanded[callee] for callee in callees[name])

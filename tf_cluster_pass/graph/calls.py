@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,7 +10,8 @@ from tf_cluster_pass import limits
 from tf_cluster_pass.arrays import indices
 from tf_cluster_pass.errors import MalformedGraphError, UnsupportedGraphError, did_you_mean
 from tf_cluster_pass.graph import ops
-from tf_cluster_pass.graph.kinds import Kind
+from tf_cluster_pass.graph.dtypes import dtype_name
+from tf_cluster_pass.graph.kinds import REFERENCE_OFFSET, Kind
 from tf_cluster_pass.graph.view import Graph
 from tf_cluster_pass.tf_internals import FunctionDef, NameAttrList, NodeDef
 
@@ -64,7 +65,7 @@ def calls_of(graph: Graph, functions: Mapping[str, FunctionDef]) -> list[Call]:
         )
         spans = proto.op in ops.CALLS or has_flag(proto, "_lower_using_switch_merge")
         calls.append(Call(node, form, bodies, sealed, spans and not sealed))
-        _check_arity(graph, calls[-1], functions)
+        _check_signatures(graph, calls[-1], functions)
     return calls
 
 
@@ -89,23 +90,32 @@ def is_sealed_function(function: FunctionDef) -> bool:
     return is_template or has_flag(function, "_XlaMustCompile") or "api_implements" in function.attr
 
 
-def _check_arity(graph: Graph, call: Call, functions: Mapping[str, FunctionDef]) -> None:
+def _check_signatures(graph: Graph, call: Call, functions: Mapping[str, FunctionDef]) -> None:
     kind = graph.kind(call.node)
     for position, body in enumerate(call.bodies):
         signature = functions[body].signature
         if signature.attr:
             continue
-        results = 1 if call.form == "loop" and position == 0 else len(kind.outputs)
-        for what, expected, actual in (
-            ("arguments", len(signature.input_arg), len(kind.inputs) - call.first_input),
-            ("results", len(signature.output_arg), results),
+        is_condition = call.form == "loop" and position == 0  # gives one value, of any type
+        for what, declared, given in (
+            ("argument", signature.input_arg, kind.inputs[call.first_input :]),
+            ("result", signature.output_arg, (0,) if is_condition else kind.outputs),
         ):
-            if expected != actual:
+            if problem := _mismatch(what, [argument.type for argument in declared], given):
                 raise MalformedGraphError(
-                    f'Node {graph.describe(call.node)} calls "{body}" with the wrong number of '
-                    f"{what}: expected {expected}, got {actual}.",
+                    f'Node {graph.describe(call.node)} calls "{body}" with {problem}.',
                     node=graph.names[call.node],
                 )
+
+
+def _mismatch(what: str, declared: Sequence[int], given: Sequence[int]) -> str:
+    if len(declared) != len(given):
+        return f"the wrong number of {what}s: expected {len(declared)}, got {len(given)}"
+    for slot, (expected, actual) in enumerate(zip(declared, given, strict=True)):
+        if actual and (expected - actual) % REFERENCE_OFFSET:
+            types = f"expected {dtype_name(expected)}, got {dtype_name(actual)}"
+            return f"the wrong type of {what} {slot}: {types}"
+    return ""
 
 
 def functions_named(nodes: Iterable[NodeDef]) -> Iterator[str]:
@@ -124,8 +134,11 @@ def functions_named(nodes: Iterable[NodeDef]) -> Iterator[str]:
                     holders += named
 
 
-def callees_first(roots: Iterable[str], callees: Mapping[str, Iterable[str]]) -> list[str]:
+def callees_first(
+    roots: Iterable[str], graphs: Mapping[str, Graph], calls: Mapping[str, Sequence[Call]]
+) -> list[str]:
     """The roots and all that they reach, each after what it calls. Refuses recursion."""
+    callees = {name: {body: c.node for c in calls[name] for body in c.bodies} for name in calls}
     depth: dict[str, int] = {}
     for root in roots:
         path = {} if root in depth else {root: iter(callees[root])}
@@ -138,8 +151,8 @@ def callees_first(roots: Iterable[str], callees: Mapping[str, Iterable[str]]) ->
             elif callee in path:
                 cycle = [*list(path)[list(path).index(callee) :], callee]
                 raise UnsupportedGraphError(
-                    f'Function "{callee}" calls itself ({" -> ".join(cycle)}), so its memory '
-                    "has no bound.",
+                    f"Node {graphs[name].describe(callees[name][callee])} is a recursive call "
+                    f"({' -> '.join(cycle)}), so its memory has no bound.",
                     hint="write the recursion as a tf.while_loop.",
                 )
             else:

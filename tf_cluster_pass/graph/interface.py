@@ -86,7 +86,10 @@ def bare_step(main: Graph, feeds: Sequence[str], fetches: Sequence[str], is_live
     inputs = {name.removesuffix(":0"): find_tensor(main, name, "feed") for name in feeds}
     for name, tensor in inputs.items():
         if tensor.slot == CONTROL:
-            raise BadInputError(f'The feed "{name}" has no value to feed: expected a tensor.')
+            raise BadInputError(
+                f'The feed "{name}" has no value to feed: expected a tensor.',
+                hint='name a node that has outputs, without "^".',
+            )
     outputs = [find_tensor(main, name, "fetch") for name in fetches]
     if not outputs or is_live:
         ends = indices(main.is_sink) if is_live else _ends(main)

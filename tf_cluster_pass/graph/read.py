@@ -23,7 +23,15 @@ _MAX_SLOT_DIGITS = 9
 
 
 def functions_of(graph_def: GraphDef) -> dict[str, FunctionDef]:
-    return {function.signature.name: function for function in graph_def.library.function}
+    functions: dict[str, FunctionDef] = {}
+    for function in graph_def.library.function:
+        name = function.signature.name
+        if functions.setdefault(name, function) is not function and functions[name] != function:
+            raise MalformedGraphError(
+                f'Function names must be unique: expected 1 function "{name}", found 2.',
+                node=name,
+            )
+    return functions
 
 
 def read_graph(graph_def: GraphDef, functions: Functions | None = None) -> Graph:
@@ -116,7 +124,7 @@ def _connect(graph: Graph) -> Graph:
 
 
 class _InputParser:
-    """Reads "^node", "node:1" and, in a function, "node:output:1"."""
+    """Reads "^node", "node:1" and, in a function, "node:output:1" or "node:output"."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -145,12 +153,17 @@ class _InputParser:
         return node, slot
 
     def _slot(self, node: int, output: str) -> int | None:
+        ranges = self._graph.kind(node).output_ranges
+        if self._graph.function is None:
+            if ":" in output:
+                return None
+        elif ranges and len(ranges.get(output, ())) == 1:
+            return ranges[output][0]
         argument, _, number = output.rpartition(":")
         if not (number.isascii() and number.isdigit() and len(number) <= _MAX_SLOT_DIGITS):
             return None
         if not argument:
             return int(number)
-        ranges = self._graph.kind(node).output_ranges
         if ranges is None:
             slots = self._unknown_slots.setdefault(node, {})
             return slots.setdefault(output, len(slots))

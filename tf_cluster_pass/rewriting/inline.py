@@ -26,8 +26,7 @@ from tf_cluster_pass.tf_internals import NodeDef
 
 _PLUMBING = ops.BOUNDARY | {"Const", "Identity", "NoOp", "VarHandleOp"}
 _KEEP_WHOLE_FLAGS = ("_noinline", "_XlaCompile")
-# A body with more bytes of constants than this is moved, but never copied.
-_LARGEST_COPIED_CONSTANTS = 2**20
+_LARGEST_COPIED_CONSTANTS = 2**20  # bytes in one body
 
 
 def inline_calls(program: Program) -> bool:
@@ -71,6 +70,7 @@ class _Inliner:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._is_inlinable: dict[str, bool] = {}
+        self._is_copyable: dict[str, bool] = {}
         self._added_count = 0
         self.inlined: set[str] = set()
 
@@ -119,6 +119,7 @@ class _Inliner:
         body = self._program.graphs[call.bodies[0]]
         if body.name not in self._is_inlinable:
             self._is_inlinable[body.name] = self._is_plain(body)
+            self._is_copyable[body.name] = _may_be_copied(body)
         inputs = site.origin.edge_dtype[site.origin.input_edges(call.node)]
         return (
             self._is_inlinable[body.name]
@@ -126,24 +127,25 @@ class _Inliner:
             and (inputs[: len(kind.inputs)] == kind.inputs).all()  # no references
             # Only a FunctionDef can spell the outputs of an unknown op.
             and (into.function is not None or all(known.definition for known in body.kinds))
-            and (_constant_bytes(body) <= _LARGEST_COPIED_CONSTANTS or self._is_only_use(site))
+            and (self._is_copyable[body.name] or self._is_only_use(site, into))
         )
 
-    def _is_only_use(self, site: _Site | None) -> bool:
+    def _is_only_use(self, site: _Site | None, into: Graph) -> bool:
         while site and self._references[site.call.bodies[0]] == 1:
             site = site.caller
-        return site is None
+        return site is None and into.name not in self.inlined
 
     def _is_plain(self, body: Graph) -> bool:
         """Whether the body means the same wherever its nodes are."""
-        function, library = body.function, self._program.meta_graph.graph_def.library
+        function = body.function
         assert function is not None
         is_run = reached(body.producers, (*body.results, *body.control_results))
         has_effect = body.where(lambda kind: kind.has_lasting_effect)
         return not (
             any(has_flag(function, flag) for flag in _KEEP_WHOLE_FLAGS)
             or "_implements" in function.attr
-            or any(gradient.function_name == body.name for gradient in library.gradient)
+            or body.name in self._seeded
+            or body.name in self._named_by_gradients
             or any(result.type == RESOURCE for result in function.signature.output_arg)
             or body.where(lambda kind: kind.names_resource or kind.op in ops.CONTROL_FLOW).any()
             # Whether these run depends on how TensorFlow runs the call.
@@ -153,6 +155,24 @@ class _Inliner:
     @cached_property
     def _references(self) -> Counter[str]:
         return _count_references(self._program)
+
+    @cached_property
+    def _named_by_gradients(self) -> set[str]:
+        """The functions that have a gradient of their own, or a tensor that a gradient reads."""
+        meta_graph = self._program.meta_graph
+        return {entry.function_name for entry in meta_graph.graph_def.library.gradient} | {
+            saved.captured_tensor.concrete_function for saved in meta_graph.object_graph_def.nodes
+        }
+
+    @cached_property
+    def _seeded(self) -> set[str]:
+        """The bodies that reach a seeded random op. In some loops, its calls share one stream."""
+        program, seeded = self._program, set[str]()
+        for name, graph in reversed(list(program.graphs.items())):
+            callees = (body for call in program.calls[name] for body in call.bodies)
+            if _has_seed(graph) or not seeded.isdisjoint(callees):
+                seeded.add(name)
+        return seeded
 
     @cached_property
     def _has_effects(self) -> bool:
@@ -173,8 +193,20 @@ def _asks_to_stay(call: NodeDef) -> bool:
     )
 
 
-def _constant_bytes(body: Graph) -> int:
-    return sum(body.nodes[node].ByteSize() for node in indices(body.is_op(ops.CONSTANTS)))
+def _has_seed(graph: Graph) -> bool:
+    nodes = (graph.nodes[node] for node in graph.with_attribute("seed2"))
+    return any(
+        name in node.attr and node.attr[name].i for node in nodes for name in ("seed", "seed2")
+    )
+
+
+def _may_be_copied(body: Graph) -> bool:
+    """Any other body may only be moved, to its one caller."""
+    # A gradient adds a function named after each branch, so two nodes must not share a branch.
+    if body.is_op(ops.IFS | ops.CASES | ops.WHILES).any():
+        return False
+    constants = (body.nodes[node] for node in indices(body.is_op(ops.CONSTANTS)))
+    return sum(node.ByteSize() for node in constants) <= _LARGEST_COPIED_CONSTANTS
 
 
 def _expand(
