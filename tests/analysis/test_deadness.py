@@ -64,6 +64,21 @@ def test_a_fed_tensor_is_live_whatever_produces_it(g):
     assert predicates(g, feeds=["a"])["b"] == "always"
 
 
+def test_the_control_edges_of_a_fed_placeholder_are_live(g):
+    pivot = g.identity("pivot", g.switch(g.input("x"), g.flag("p"))[1])
+    g.const("after", 1.0, "^" + g.node("fed", "Placeholder", f"^{pivot}", dtype=tf.float32))
+    assert predicates(g)["after"] == "always"
+
+
+def test_a_value_from_the_last_iteration_is_not_there_in_the_first(g):
+    def body(v):
+        g.add("late", g.neg("early", v), g.op(None, "NextIteration", v))
+        return ["early"]
+
+    g.loop("loop", [g.input("x")], body)
+    assert groups(g, among="early late") == ["early", "late"]
+
+
 def test_exits_of_nested_loops_are_as_live_as_the_entry(g):
     _, inside = g.switch(g.input("x"), g.flag("p"))
 

@@ -119,6 +119,8 @@ class _Analysis:
             **dict.fromkeys(ops.ENTERS, self._enter),
             **dict.fromkeys(ops.EXITS, self._exit),
             **dict.fromkeys(ops.RECEIVES, self._receive),
+            **dict.fromkeys(ops.NEXT_ITERATIONS, self._next_iteration),
+            "Placeholder": self._placeholder,
             "ControlTrigger": lambda node, inputs: ALWAYS,
         }
         for node in order:
@@ -140,17 +142,28 @@ class _Analysis:
     def _receive(self, node: int, inputs: int) -> int:
         return self._logic.both(inputs, self._symbol(node, f"received({self._graph.names[node]})"))
 
+    def _next_iteration(self, node: int, inputs: int) -> int:
+        """Only a Merge knows that this value, and its predicate, are one iteration old."""
+        if self._loop_merges.issuperset(self._graph.consumers[node]):
+            return inputs
+        return self._symbol(node, f"live({self._graph.names[node]})")
+
+    def _placeholder(self, node: int, inputs: int) -> int:
+        """Feeding a Placeholder replaces the whole node, so its control edges are live too."""
+        return self._unless_fed(Tensor(node, 0), inputs)
+
+    def _unless_fed(self, tensor: Tensor, predicate: int) -> int:
+        if tensor in self._sometimes_fed:
+            is_fed = self._symbol(("fed", tensor), f"fed({self._graph.tensor_name(tensor)})")
+            return self._logic.either(predicate, is_fed)
+        return ALWAYS if tensor in self._fed else predicate
+
     def _set_outputs(self, node: int) -> None:
         graph = self._graph
         branches = self._branches(node) if graph.ops[node] in ops.SWITCHES else None
         for slot, cell in self._cells[node].items():
             predicate = self._logic.both(self._live[node], branches[slot] if branches else ALWAYS)
-            if (tensor := Tensor(node, slot)) in self._sometimes_fed:
-                is_fed = self._symbol(("fed", tensor), f"fed({graph.tensor_name(tensor)})")
-                predicate = self._logic.either(predicate, is_fed)
-            elif tensor in self._fed:
-                predicate = ALWAYS
-            self._live[cell] = predicate
+            self._live[cell] = self._unless_fed(Tensor(node, slot), predicate)
 
     def _branches(self, switch: int) -> list[int] | None:
         """The condition of each output. They exclude one another, and one always holds."""

@@ -106,7 +106,8 @@ def _assign_frames(
     if max(depths) > limits.MAX_NESTING_DEPTH:
         raise UnsupportedGraphError(
             f'Loops are nested too deeply at "{names[depths.index(max(depths))]}": expected at '
-            f"most {limits.MAX_NESTING_DEPTH} levels, found {max(depths)}."
+            f"most {limits.MAX_NESTING_DEPTH} levels, found {max(depths)}.",
+            hint="join some of the nested loops into one, and export again.",
         )
     return names, parents, ints(inside)
 
