@@ -137,7 +137,7 @@ def test_a_signature_without_its_variables_as_arguments_still_follows_them(tmp_p
     for change in CHANGES.values():
         assert_close(signature(x=tf.constant(X)), twin(X))
         change(loaded), change(twin)
-    assert signature._call_impl._captures == [] and engine_calls(loaded) == len(CHANGES)
+    assert signature._call_impl._captures == [] and engine_calls(loaded) >= len(CHANGES)
 
 
 def test_one_value_may_leave_a_cluster_under_several_names():
@@ -147,6 +147,15 @@ def test_one_value_may_leave_a_cluster_under_several_names():
     model = Rewritten(graph_def, "openvino", ["y", "same", "other"])
     model.check(x=X)
     assert model.engine_runs == 1
+
+
+def test_a_warm_up_on_zeros_does_not_hide_a_mistake_of_the_engine():
+    with building() as graph_def:
+        x = placeholder()
+        tf.maximum(x, x * 1.5, "y")  # OpenVINO takes it for a leaky ReLU
+    model = Rewritten(graph_def, "openvino")
+    for x in (np.zeros((3, 4)), X):
+        model.check(x=x)
 
 
 def test_a_shape_error_is_tensorflows_own():
@@ -202,10 +211,10 @@ def test_without_the_extra_the_message_gives_the_install_command(saved, monkeypa
     try:
         for cached in caches:
             cached.cache_clear()
-        with pytest.raises(tcp.BadInputError, match=r"pip install 'tf-cluster-pass\[openvino\]'"):
+        with pytest.raises(tcp.BadInputError, match="pip install openvino"):
             tcp.plan(saved, backend="openvino")
         assert_close(tcp.load(saved)(X), Scaled()(X))
-        assert "tf-cluster-pass[openvino]" in caplog.text
+        assert "pip install openvino" in caplog.text
     finally:
         for cached in caches:
             cached.cache_clear()

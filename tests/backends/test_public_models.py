@@ -15,7 +15,7 @@ from tf_cluster_pass.runtime import compare
 from tf_cluster_pass.runtime.engines import swap_in_engines
 
 IS_LONG = "TF_CLUSTER_PASS_LONG" in os.environ
-QUICK = {"dl4j_while_nested", "java_tf2_functions", "serving_counter", "vespa_batch_norm"}
+QUICK = {"dl4j_while_nested", "serving_counter", "vespa_batch_norm"}
 
 
 @pytest.mark.parametrize("backend", [*BACKENDS, pytest.param("auto", marks=needs_openvino)])

@@ -32,7 +32,7 @@ class OpenVinoBackend(Backend):
         if importlib.util.find_spec("openvino") is None:
             raise BadInputError(
                 'The back end "openvino" needs OpenVINO, which is not installed.',
-                hint="pip install 'tf-cluster-pass[openvino]'",
+                hint="pip install openvino (this package's extra tf-cluster-pass[openvino]).",
             )
 
     def refusal(self, operation: Operation) -> str | None:

@@ -1,8 +1,8 @@
 """Runs one cluster on an engine outside of TensorFlow, and keeps TensorFlow's answers.
 
 1. The cluster is compiled for each set of input shapes, at most `max_compiles` times.
-2. Each compile is checked against TensorFlow on the inputs that caused it. So TensorFlow also
-   raises the errors that follow from shapes.
+2. Each compile is checked against TensorFlow on the inputs that caused it, and on random ones.
+   So TensorFlow also raises the errors that follow from shapes.
 3. Whatever the engine refuses or fails at, TensorFlow computes, and the reason is logged once.
    So it does where a tensor is empty, or holds a NaN or an infinity: engines treat those loosely.
 4. Weights are folded in, and we keep the tensors that they were read as. TensorFlow never writes
@@ -15,11 +15,13 @@ from __future__ import annotations
 import ctypes
 import threading
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 from absl import logging
 
 from tf_cluster_pass.backends import differences, registry
@@ -141,6 +143,19 @@ class EngineRunner:
         executable = registry.get_backend(self._engine).compile(cluster)
         if fault := mismatch(graph, expected, executable(list(given.values())), settings):
             raise ValueError(fault)
+        # A warm-up call on zeros would pass almost any mistake.
+        random = np.random.default_rng(0)
+        for position in self._arguments.data:
+            if position in given and given[position].dtype.kind == "f":
+                value = given[position]
+                given[position] = random.standard_normal(value.shape).astype(value.dtype)
+        with suppress(FloatingPointError, tf.errors.OpError):  # the cluster is not for such values
+            actual = executable(list(given.values()))
+            expected = self._on_tensorflow(inputs | given, weights)
+            if all(map(_is_finite, actual)) and (
+                fault := mismatch(graph, expected, actual, settings)
+            ):
+                raise ValueError(f"on random inputs, {fault}")
         return executable
 
     def _on_tensorflow(self, inputs: dict[int, Array], weights: _Weights) -> Sequence[Array]:
