@@ -53,7 +53,7 @@ def test_no_packing_says_that_the_total_is_enough():
 def test_running_out_of_time_claims_no_proof(monkeypatch):
     def give_up(problem, objective, time_limit):
         assignment = problem.tasks.allowed.argmax(axis=1)
-        return Undecided(time_limit, Miss(assignment, problem.peaks(assignment), 1))
+        return Undecided(1.0, Miss(assignment, problem.peaks(assignment), 1))
 
     monkeypatch.setattr(fitting, "solve", give_up)
     error = placed(*CASES["packing"]).failure
@@ -70,6 +70,11 @@ def test_raising_the_budgets_as_advised_makes_it_fit(case, headroom):
     raises = dict(re.findall(r"of (CPU:\d) by ([\d.]+ \w+)", hint))
     raised = [replace(d, memory=d.memory + parse_size(raises.get(d.name, "0"))) for d in devices]
     assert placed(graph, raised, headroom=headroom).failure is None
+
+
+def test_a_model_that_all_but_fits_is_told_to_raise_the_budgets_a_little():
+    hint = placed(tables(3, 3, 7, 7), cpus(10, 10)).failure.hint
+    assert max(map(parse_size, re.findall(r"of CPU:\d by ([\d.]+ \w+)", hint))) < MIB / 100
 
 
 def test_adding_the_advised_devices_makes_it_fit():

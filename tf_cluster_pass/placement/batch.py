@@ -2,15 +2,17 @@
 
 Each try costs a pass of shape inference, so the tries are few. For one assignment the peaks grow
 almost in a straight line with the batch, and interpolation finds where they meet the budgets in a
-handful of steps. Only then, with several devices, are other splits tried, by bisection.
+handful of steps. Only then, with several devices, are other splits sought, by the quick search.
 
-The answer has been checked, so it fits. It is the very largest unless the search ran out of time.
+The answer has been checked, so it fits. With several devices the full search, which would take its
+whole time limit to give up on each size, may still fit a larger one.
 """
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -23,7 +25,6 @@ MAX_BATCH_SIZE = 2**31 - 1  # many kernels index a dimension with 32 bits
 
 _MAX_GROWTH = 1024  # from one try to the next, so that sizes never overflow on the way
 _INTERPOLATIONS = 8  # after so many, the peaks are clearly not straight, and halving is quicker
-_SHARE_OF_TIME = 1 / 25  # for the search at one batch size
 
 
 def largest_batch_size(
@@ -46,18 +47,21 @@ def largest_batch_size(
 
     def plan_for(batch: int) -> Attempt | None:
         trace = traced(batch)
-        found = None if trace is None else fitter.fit(trace, seconds * _SHARE_OF_TIME)
-        return found if found is not None and found.fits else None
+        if trace is None or fitter.required(trace)[0] > fitter.available_bytes:
+            return None
+        found = fitter.fit(trace, None)
+        return found if found.fits else None
 
     first = attempt if attempt.fits else plan_for(1) if planned > 1 else None
     if first is None:
         return 0
     fits, misses = (planned, MAX_BATCH_SIZE + 1) if attempt.fits else (1, planned)
-    best = first.assignment
-    fits = _interpolate(lambda batch: excess(best, batch), fits, misses)
+    fits = _interpolate(partial(excess, first.assignment), fits, misses)
+    # The very next size goes first: if that fails, the halving would fail at every step.
+    batch = fits + 1
     while len(fitter.listed) > 1 and misses - fits > 1 and time.monotonic() < deadline:
-        batch = min(fits * len(fitter.listed) + 1, (fits + misses) // 2)
         fits, misses = (batch, misses) if plan_for(batch) else (fits, batch)
+        batch = min(fits * len(fitter.listed) + 1, (fits + misses) // 2)
     return fits
 
 

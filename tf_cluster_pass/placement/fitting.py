@@ -29,8 +29,6 @@ LOCAL_BYTES_PER_SECOND = 10e9  # PCI Express
 NETWORK_BYTES_PER_SECOND = 1.25e9  # 10 Gbit/s
 TRANSFER_SECONDS = 5e-6  # for a tensor of any size
 
-# When the total is already known to be too small, the search only looks for a near miss.
-_NEAR_MISS_SECONDS = 0.5
 _MAX_BYTES = 2**61  # keeps sums within 64 bits
 
 
@@ -104,30 +102,38 @@ class Fitter:
 
     def required(self, trace: Trace) -> tuple[int, int]:
         """The peak and the weights if one device ran it all. A split only adds copies to that."""
-        figures = []
-        for index in {device.type: i for i, device in enumerate(self.listed)}.values():
-            found = self.estimate(trace, np.where(self._is_on_host, len(self.listed), index))
-            figures.append((int(found.peak_bytes[index]), int(found.weight_bytes[index])))
-        return min(figures)
+        return min(
+            (int(found.peak_bytes[index]), int(found.weight_bytes[index]))
+            for index in {device.type: i for i, device in enumerate(self.listed)}.values()
+            for found in [self._on_one_device(trace, index)]
+        )
 
-    def fit(self, trace: Trace, seconds: float) -> Attempt:
-        """Tries each weight with all of its users, and if that fails, with its first user only."""
+    def fit(self, trace: Trace, seconds: float | None) -> Attempt:
+        """Tries each weight with all of its users, and if that fails, with its first user only.
+
+        Without `seconds` the search is a quick one. What that finds, a full one finds too.
+        """
         if len(self.devices) == 1:
             return self._attempt(trace, self._op_group, self._allowed, seconds)
-        deadline = time.monotonic() + seconds
+        start = time.monotonic()
         loose = join_companions(trace, self._op_group, self._allowed, eagerly=False)
         if self.required(trace)[0] > self.available_bytes:
-            return self._attempt(trace, *loose, min(seconds, _NEAR_MISS_SECONDS))
+            return self._attempt(trace, *loose, None)  # only for the nearest miss
         tight = join_companions(trace, self._op_group, self._allowed, eagerly=True)
         if not np.array_equal(tight[0], loose[0]):
-            attempt = self._attempt(trace, *tight, seconds / 2)
+            attempt = self._attempt(trace, *tight, seconds and seconds / 2)
             if attempt.fits:
                 return attempt
-        return self._attempt(trace, *loose, max(seconds / 2, deadline - time.monotonic()))
+        left = seconds and max(seconds / 2, seconds - (time.monotonic() - start))
+        return self._attempt(trace, *loose, left)
+
+    def _on_one_device(self, trace: Trace, index: int) -> Estimate:
+        return self.estimate(trace, np.where(self._is_on_host, len(self.listed), index))
 
     def _attempt(
-        self, trace: Trace, group: IntArray, allowed: BoolArray, seconds: float
+        self, trace: Trace, group: IntArray, allowed: BoolArray, seconds: float | None
     ) -> Attempt:
+        whole = self._on_one_device(trace, 0)
         speeds = np.array([device.speed for device in self.devices])
         tasks = Tasks(
             resident=self._resident(trace),
@@ -135,6 +141,7 @@ class Fitter:
             time=trace.op_seconds[:, None] / speeds,
             allowed=allowed[group],
             group=group,
+            working=whole.alive(whole.allocations.device == 0) * (trace.op_floor_bytes > 0),
         )
         problem = Problem(
             tasks,

@@ -32,7 +32,6 @@ _HEADLINES = {
 }
 _MAX_DEVICES_SHOWN = 8
 _MAX_DEVICES_ADDED = 64
-_SHARE_OF_TIME = 1 / 20  # for the search with one number of added devices
 
 
 @dataclass(frozen=True)
@@ -128,11 +127,10 @@ class Refusal:
             return None
         lacking = -(-(self._required - self._available) // self._widest)
         least = max(1, lacking, needed - len(self._fitter.listed))
-        seconds = self._settings.search_seconds * _SHARE_OF_TIME
         for count in (least, least + 1, least + 2, 2 * least + 3):
             if count > _MAX_DEVICES_ADDED:
                 break
-            if self._fitter.with_more_devices(count).fit(self._attempt.trace, seconds).fits:
+            if self._fitter.with_more_devices(count).fit(self._attempt.trace, None).fits:
                 return count
         return None
 
@@ -173,9 +171,10 @@ class Refusal:
             return f"no number of devices of {widest} would do: the largest piece needs more"
         verb = "given" if self._settings.devices else "found"
         bound = "" if self._devices_to_add == needed - given else "at least "
+        smaller = ", but not all that large" if needed <= given else ""
         return (
             f"the model needs {bound}{_count(needed, 'device')} of {format_size(self._widest)}; "
-            f"{given} {'was' if given == 1 else 'were'} {verb}"
+            f"{given} {'was' if given == 1 else 'were'} {verb}{smaller}"
         )
 
     def _largest_text(self) -> str:

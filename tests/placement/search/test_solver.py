@@ -71,6 +71,15 @@ def test_many_large_tables_are_packed_with_little_to_spare(device_count, per_dev
         assert len(set(placed(problem(sizes, capacity)))) == device_count
 
 
+@strategies
+def test_a_device_takes_both_ends_when_one_slice_each_cannot_fit(strategy):
+    # As in a CNN, the first and last layers need working memory and the middle ones do not.
+    transient = [300] * 20 + [0] * 160 + [300] * 20
+    resident = np.random.default_rng(0).permutation(np.arange(200) % 19 + 1)
+    model = problem(resident, [1170, 1170], transient=transient)
+    assert cut_count(model, placed(model, strategy)) == 2
+
+
 def test_the_ops_around_a_table_follow_it():
     tables = [30, 30, 70, 70]
     edges = [(4 * k + i, 4 * k + i + 1) for k in range(4) for i in range(3)]
@@ -239,14 +248,22 @@ def test_no_packing_is_proved_although_the_total_is_enough(sizes, capacity):
     assert (result.proof, result.required) == (Proof.NO_PACKING, sum(sizes))
 
 
-def test_running_out_of_time_is_not_called_a_proof():
+def test_working_memory_that_every_device_needs_is_proved_without_a_search():
+    sizes = np.random.default_rng(0).integers(50, 150, 300)
+    model = problem(sizes, [sizes.sum() // 3 + 900] * 3, transient=np.arange(300) + 1000)
+    result = solve(naive.with_lifetimes(model), time_limit=None)
+    assert (result.proof, result.devices_needed) == (Proof.NO_PACKING, 4)
+
+
+@pytest.mark.parametrize("time_limit", [0.05, None])
+def test_running_out_of_time_is_not_called_a_proof(time_limit):
     def just_over(assignment):
         return np.array([101, 101])
 
     model = dataclasses.replace(problem([1] * 60, [100, 100]), peaks=just_over)
-    result = solve(model, time_limit=0.05)
+    result = solve(model, time_limit=time_limit)
     assert isinstance(result, Undecided)
-    assert result.seconds >= 0.05
+    assert result.seconds >= (time_limit or 0)
     assert result.nearest.excess == 2
 
 

@@ -90,12 +90,8 @@ def _size_bins(sizes: IntArray, counts: IntArray) -> list[SizeBin]:
 
 def _timeline(estimate: Estimate, device: int) -> list[MemoryPoint]:
     """The highest point of each stretch of ops, so that thinning keeps the peak."""
-    trace, allocations = estimate.trace, estimate.allocations
-    own = allocations.device == device
-    change = np.zeros(len(trace) + 1, dtype=np.int64)
-    np.add.at(change, allocations.first[own], allocations.size[own])
-    np.subtract.at(change, allocations.last[own] + 1, allocations.size[own])
-    in_use = estimate.weight_bytes[device] + np.cumsum(change[:-1]) * estimate.concurrency
+    trace = estimate.trace
+    in_use = estimate.weight_bytes[device] + estimate.alive(estimate.allocations.device == device)
     counted = np.flatnonzero(trace.op_step != NONE)
     stretches = np.array_split(counted, min(TIMELINE_POINTS, len(counted)) or 1)
     points = ints([ops[in_use[ops].argmax()] for ops in stretches if len(ops)]).tolist()

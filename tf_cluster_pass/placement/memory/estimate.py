@@ -20,7 +20,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from tf_cluster_pass.arrays import IntArray, ints
+from tf_cluster_pass.arrays import BoolArray, IntArray, ints
 from tf_cluster_pass.placement.memory.buffers import roots
 from tf_cluster_pass.placement.memory.trace import NONE, Trace
 
@@ -49,6 +49,14 @@ class Estimate:
     engine_bytes: IntArray  # the part of `weight_bytes` that is an engine's own copy
     peak_bytes: IntArray  # weights included
     peak_op: IntArray  # NONE where there is nothing but weights
+
+    def alive(self, chosen: BoolArray) -> IntArray:
+        """By op: the bytes of the chosen allocations while it runs, in all concurrent calls."""
+        allocations, change = self.allocations, np.zeros(len(self.trace) + 1, dtype=np.int64)
+        np.add.at(change, allocations.first[chosen], allocations.size[chosen])
+        np.subtract.at(change, allocations.last[chosen] + 1, allocations.size[chosen])
+        in_one_call = np.minimum(np.cumsum(change[:-1]), _MAX_BYTES // self.concurrency)
+        return ints(in_one_call * self.concurrency)
 
     @property
     def transfer_bytes(self) -> int:

@@ -24,6 +24,7 @@ from tf_cluster_pass.placement.search.referee import Referee, Verdict
 
 _FIRST_CORE = 8
 _MAX_ROUNDS = 6
+_MAX_PIECES_LEVELLED = 256
 
 
 def items_of(pieces: Pieces, allowed: BoolArray) -> list[Item]:
@@ -53,6 +54,20 @@ def cores(ranked: list[int]) -> Iterator[list[int]]:
         yield ranked[:size]
         size *= 2
     yield ranked
+
+
+def levelled(referee: Referee, allowed: BoolArray, start: IntArray) -> IntArray:
+    """Deals out the largest pieces anew, each to the device with most room, fit or not."""
+    resident, assignment = referee.pieces.resident, start.copy()
+    largest = np.argsort(-resident, kind="stable")[:_MAX_PIECES_LEVELLED]
+    largest = largest[resident[largest] > 0]
+    room = referee.capacity - referee.resident(start)
+    np.add.at(room, start[largest], resident[largest])
+    for piece in largest:
+        devices = np.flatnonzero(allowed[:, piece])
+        assignment[piece] = device = devices[np.argmax(room[devices])]
+        room[device] -= resident[piece]
+    return assignment
 
 
 class Packer:

@@ -36,6 +36,7 @@ class Pieces:
     of_task: IntArray
     resident: IntArray
     transient: IntArray
+    working: IntArray
     time: FloatArray
     allowed: BoolArray
     nets: Nets
@@ -95,10 +96,12 @@ def contract(problem: Problem) -> Pieces:
     writer, reader = tensors.producer[tensors.use_tensor], tensors.use_task
     orders = (writer < reader) & (of_task[writer] != of_task[reader])
     tails, heads = distinct_pairs(of_task[writer[orders]], of_task[reader[orders]])
+    working = tasks.transient if tasks.working is None else tasks.working
     return Pieces(
         of_task=of_task,
         resident=sums(of_task, tasks.resident, count),
         transient=maxima(of_task, tasks.transient, count),
+        working=maxima(of_task, np.maximum(tasks.transient, working), count),
         time=np.stack([float_sums(of_task, column, count) for column in tasks.time.T]),
         allowed=allowed,
         nets=_nets(problem, of_task),

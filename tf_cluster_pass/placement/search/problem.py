@@ -43,6 +43,7 @@ class Tasks:
     time: FloatArray  # [task, device], in the unit of Tensors.transfer_time
     allowed: BoolArray  # [task, device]
     group: IntArray  # tasks with equal labels share a device
+    working: IntArray | None = None  # a guess at all that is alive meanwhile; it only guides
 
     def __len__(self) -> int:
         return len(self.resident)
@@ -130,7 +131,7 @@ class DoesNotFit:
 
 @dataclass(frozen=True)
 class Undecided:
-    """The time ran out with neither a plan nor a proof that there is none."""
+    """The time, or a quick search's effort, ran out with neither a plan nor a proof."""
 
     seconds: float
     nearest: Miss

@@ -9,7 +9,7 @@ import numpy as np
 from tf_cluster_pass.arrays import BoolArray, indices, ints
 from tf_cluster_pass.placement.search import bins, packing
 from tf_cluster_pass.placement.search.bins import Item, NoPacking
-from tf_cluster_pass.placement.search.pieces import any_along
+from tf_cluster_pass.placement.search.pieces import Pieces, any_along
 from tf_cluster_pass.placement.search.problem import DoesNotFit, Proof
 from tf_cluster_pass.placement.search.referee import Referee
 
@@ -54,7 +54,27 @@ def shortfall(referee: Referee, allowed: BoolArray) -> Shortfall | None:
         if confined.required > confined.available:
             return confined
         unexamined &= ~(allowed == devices[:, None]).all(axis=0)
+
+    if _lacks_working_room(pieces, referee.capacity[everything.devices].tolist()):
+        return replace(everything, proof=Proof.NO_PACKING)
     return None
+
+
+def _lacks_working_room(pieces: Pieces, capacity: list[int]) -> bool:
+    """Each device in use sets aside transient bytes of its own, which the total counts only once.
+
+    Even if weights could be divided at will, the best that can be done is to gather the pieces with
+    the most transient bytes on the largest device, the next ones on the next, and so on.
+    """
+    order = np.argsort(-pieces.transient, kind="stable")
+    resident = np.cumsum(pieces.resident[order])
+    room = placed = 0
+    for size in sorted(capacity, reverse=True):
+        if placed == len(order) or size < pieces.transient[order[placed]]:
+            break
+        room += size - int(pieces.transient[order[placed]])
+        placed = int(np.searchsorted(resident, min(room, int(resident[-1])), "right"))
+    return placed < len(order)
 
 
 def does_not_fit(referee: Referee, found: Shortfall | None) -> DoesNotFit:
@@ -98,7 +118,10 @@ def _devices_needed(referee: Referee) -> int | None:
         # The devices of that size that were given are known not to do.
         count = max(count, int((referee.capacity == size).sum()) + 1)
     for _ in range(_MAX_DEVICE_COUNTS_TRIED):
-        if count > _MAX_DEVICES_PACKED or not any(_is_ruled_out(c, size, count) for c in cores):
+        if count > _MAX_DEVICES_PACKED or not (
+            _lacks_working_room(pieces, [size] * count)
+            or any(_is_ruled_out(core, size, count) for core in cores)
+        ):
             break
         count += 1
     return count

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tf_cluster_pass.arrays import BoolArray, IntArray, ints, mask_of
+from tf_cluster_pass.placement.search.pieces import any_along
 from tf_cluster_pass.placement.search.referee import Referee
 
 
@@ -15,6 +16,12 @@ from tf_cluster_pass.placement.search.referee import Referee
 class Scope:
     devices: tuple[int, ...]
     allowed: BoolArray  # every piece has a device, though perhaps not one of `devices`
+
+    @property
+    def fixed(self) -> BoolArray:
+        """The pieces that have no choice among `devices`."""
+        is_outside = ~any_along(self.allowed[list(self.devices)], 0)
+        return np.asarray(is_outside | (self.allowed.sum(axis=0) == 1))
 
     def first_choice(self) -> IntArray:
         return ints(self.allowed.argmax(axis=0))

@@ -55,10 +55,7 @@ class _Contender:
 
     def __init__(self, referee: Referee, scope: Scope, order: Order, objective: Objective) -> None:
         self._referee, self._scope, self._objective = referee, scope, objective
-        fixed = np.zeros(len(referee.pieces), dtype=np.bool_)
-        if objective not in PIPELINE_OBJECTIVES:
-            in_scope = scope.allowed[list(scope.devices)].any(axis=0)
-            fixed = (scope.allowed.sum(axis=0) == 1) | ~in_scope
+        fixed = scope.fixed & (objective not in PIPELINE_OBJECTIVES)
         self._tables = Tables(referee, scope, order, fixed)
         self._margin = np.zeros(len(referee.devices))
         self._round = 0

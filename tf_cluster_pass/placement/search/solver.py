@@ -3,8 +3,9 @@
 1. Sums on the memory bound settle most problems that do not fit (proofs).
 2. pack tries each device alone.
 3. An attempt on a set of devices slices a few orders of the graph optimally (slicing), and failing
-   that gives up contiguity (packing). Spill devices join the set only after an attempt without
-   them has failed. Effort here is counted, not timed.
+   that gives a device several slices (weaving), and then gives up contiguity (packing). Spill
+   devices join the set only after an attempt without them has failed. Effort here is counted, not
+   timed.
 4. If every attempt fails, exact packing, exhaustion and a random walk take turns with doubling
    effort, until there is a plan, a proof, or no time (last_resort).
 5. pack then tries to do with fewer or earlier devices, and single moves improve the plan (polish).
@@ -26,27 +27,31 @@ from tf_cluster_pass.arrays import indices
 from tf_cluster_pass.placement.search import costs, last_resort, proofs
 from tf_cluster_pass.placement.search.bins import NoPacking
 from tf_cluster_pass.placement.search.orders import Order, orders
-from tf_cluster_pass.placement.search.packing import Packer
+from tf_cluster_pass.placement.search.packing import Packer, levelled
 from tf_cluster_pass.placement.search.pieces import any_along, contract
 from tf_cluster_pass.placement.search.polish import polish
 from tf_cluster_pass.placement.search.problem import Fits, Objective, Problem, Result, Undecided
 from tf_cluster_pass.placement.search.referee import OutOfTimeError, Referee, Verdict
 from tf_cluster_pass.placement.search.scope import Scope, narrow, usable
 from tf_cluster_pass.placement.search.slicing import PIPELINE_OBJECTIVES, slice_orders
+from tf_cluster_pass.placement.search.weaving import weave
 
 _PACKING_STEPS = 20_000
 _MAX_SETS_LISTED = 200
 _MAX_SETS_TRIED = 6
 
 
-def solve(problem: Problem, objective: Objective = "pack", *, time_limit: float = 10.0) -> Result:
+def solve(
+    problem: Problem, objective: Objective = "pack", *, time_limit: float | None = 10.0
+) -> Result:
     """A plan, a proof that there is none, or neither once `time_limit` seconds have passed.
 
     The clock never changes a plan or a proof; it only decides whether the search gets that far.
+    Without a limit the search is quick: it ends after step 3, with the same answer on any machine.
     """
     pieces = contract(problem)
-    referee = Referee(problem, pieces, time_limit)
-    search = _Search(referee, objective)
+    referee = Referee(problem, pieces, math.inf if time_limit is None else time_limit)
+    search = _Search(referee, objective, is_quick=time_limit is None)
     shortfall = proofs.shortfall(referee, pieces.allowed)
     try:
         verdict = (None if shortfall else search.run()) or search.nearest()
@@ -59,8 +64,8 @@ def solve(problem: Problem, objective: Objective = "pack", *, time_limit: float 
 
 
 class _Search:
-    def __init__(self, referee: Referee, objective: Objective) -> None:
-        self._referee, self._objective = referee, objective
+    def __init__(self, referee: Referee, objective: Objective, *, is_quick: bool) -> None:
+        self._referee, self._objective, self._is_quick = referee, objective, is_quick
         self._as_pipeline = objective in PIPELINE_OBJECTIVES
         self._allowed = usable(referee)
         self._everything = Scope(tuple(range(len(referee.devices))), self._allowed)
@@ -83,11 +88,13 @@ class _Search:
         return plan and self._improve(self._everything, plan)
 
     def nearest(self) -> Verdict:
-        """The best assignment judged so far; if there is none yet, the roomiest slicing."""
+        """The best assignment judged so far; if there is none yet, the better of two guesses."""
         referee = self._referee
         if referee.nearest is None and self._has_choice:
             found = slice_orders(referee, self._everything, self._orders[:1], "pack")
-            referee.judge(found.assignment if isinstance(found, Verdict) else found)
+            sliced = found.assignment if isinstance(found, Verdict) else found
+            if not referee.judge(sliced).fits:
+                referee.judge(levelled(referee, self._allowed, sliced))
         return referee.nearest or referee.judge(self._everything.first_choice())
 
     @cached_property
@@ -125,6 +132,8 @@ class _Search:
         guide = slice_orders(referee, scope, self._orders, objective)
         if isinstance(guide, Verdict):
             return guide
+        if not spills and (woven := weave(referee, scope, self._orders[0])):
+            return woven
         found = Packer(referee, scope.allowed, self._orders[0].pieces, guide).search(_PACKING_STEPS)
         if isinstance(found, Verdict):
             return found
@@ -143,10 +152,12 @@ class _Search:
         nearest = self.nearest()
         if nearest.fits:
             return nearest
+        if self._is_quick:
+            raise OutOfTimeError
         return last_resort.persist(self._referee, self._allowed, self._orders[0].pieces)
 
     def _improve(self, scope: Scope, plan: Verdict) -> Verdict:
-        if self._as_pipeline:
+        if self._as_pipeline or self._is_quick:
             return plan
         while self._objective == "pack" and (better := self._on_better_devices(plan)):
             scope, plan = better

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import math
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,16 @@ _MAX_PIECES_FOR_EVERY_CUT = 600
 _WINDOWS_PER_DEVICE = 20
 _MIN_WINDOWS = 150
 _MAX_CELLS = 8_000_000  # in one matrix for each device
+
+
+class Blocks(NamedTuple):
+    """An order in a few stretches. Block b lies between the candidates cuts[b] and cuts[b + 1]."""
+
+    cuts: IntArray
+    resident: FloatArray
+    transient: FloatArray
+    working: FloatArray
+    crossing: FloatArray  # the transfer time of what passes the cut before it
 
 
 class Tables:
@@ -88,6 +99,23 @@ class Tables:
         """Resident bytes, and the most that is alive at once if the slice runs in this order."""
         return self._resident + self._alive + float(self._fixed_resident[device])
 
+    def fixed_bytes(self, device: int) -> tuple[int, int]:
+        """The resident and transient bytes of the pieces that have no other device."""
+        return int(self._fixed_resident[device]), int(self._fixed_transient[device])
+
+    def blocks(self, count: int) -> Blocks:
+        """About `count` blocks of equal weight, parted where least crosses."""
+        cheapest = self._cheapest(self._cuts, self._windows(self._cuts, count))
+        cuts = np.unique(np.concatenate([ints([0, self.size - 1]), cheapest]))
+        starts, pieces = self._cuts[cuts[:-1]], self._pieces
+        return Blocks(
+            cuts,
+            np.add.reduceat(pieces.resident[self._sequence], starts).astype(np.float64),
+            np.maximum.reduceat(pieces.transient[self._sequence], starts).astype(np.float64),
+            np.maximum.reduceat(pieces.working[self._sequence], starts).astype(np.float64),
+            self._passing[starts],
+        )
+
     def assignment(self, slices: list[tuple[int, int, int]]) -> IntArray:
         """From (device, start, end). A piece that its device refuses goes to the nearest other."""
         assignment = self._home.copy()
@@ -97,6 +125,8 @@ class Tables:
             members = self._sequence[self._cuts[start] : self._cuts[end]]
             assignment[members] = device
             strays = members[~self._scope.allowed[device, members]]
+            if not len(strays):
+                continue
             distance = np.abs(np.arange(len(chain)) - place) + len(chain) * is_idle
             for other in chain[np.argsort(-distance, kind="stable")]:
                 assignment[strays[self._scope.allowed[other, strays]]] = other
@@ -170,19 +200,30 @@ class Tables:
         possible = ints(np.flatnonzero(may_cut))
         if len(possible) <= _MAX_PIECES_FOR_EVERY_CUT:
             return possible
-        devices = self._scope.devices
-        weight = np.zeros(len(self._sequence))
-        for values in (self._pieces.resident, self._pieces.time[devices[0]], ~self._fixed):
-            weight += values[self._sequence] / (values[self._sequence].sum() or 1)
-        count = _window_count(len(devices))
-        window = ints(np.append(0, np.cumsum(weight))[possible] * count / weight.sum())
-        crossing = np.append(0, self._spanning(self._pieces.nets.transfer_time, past_last=0))
+        count = _window_count(len(self._scope.devices))
+        window = self._windows(possible, count)
         is_first, is_last = _ends(window)
-        cheapest = np.lexsort((crossing[possible], window))[is_first]
+        cheapest = self._cheapest(possible, window)
         before_heavy = np.flatnonzero(is_last & (np.diff(window, append=count + 2) > 1))
         full = np.searchsorted(possible, self._fill_cuts(capacity), side="right") - 1
         chosen = np.concatenate([np.flatnonzero(is_first), cheapest, before_heavy, full])
         return ints(possible[np.unique(chosen)])
+
+    def _windows(self, positions: IntArray, count: int) -> IntArray:
+        """Which of `count` windows, equal in bytes, time and pieces, each position is in."""
+        pieces, weight = self._pieces, np.zeros(len(self._sequence))
+        for values in (pieces.resident, pieces.time[self._scope.devices[0]], ~self._fixed):
+            weight += values[self._sequence] / (values[self._sequence].sum() or 1)
+        return ints(np.append(0, np.cumsum(weight))[positions] * count / weight.sum())
+
+    def _cheapest(self, positions: IntArray, window: IntArray) -> IntArray:
+        """In each window, the index of the position that least passes."""
+        return ints(np.lexsort((self._passing[positions], window))[_ends(window)[0]])
+
+    @cached_property
+    def _passing(self) -> FloatArray:
+        """By position, the transfer time of the nets with pins both before it and from it on."""
+        return np.append(0, self._spanning(self._pieces.nets.transfer_time, past_last=0))
 
     def _fill_cuts(self, capacity: IntArray) -> list[int]:
         resident = self._pieces.resident[self._sequence]

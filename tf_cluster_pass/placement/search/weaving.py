@@ -1,0 +1,119 @@
+"""Plans in which a device has several slices of the order, but few.
+
+Tight memory can rule out one slice each. A CNN's first layers have large activations and its last
+have large weights, so a device does best with some of both ends:
+
+    A A B B B B C C A A
+
+Packing would find a plan too, but one that changes device at every other layer. Here the order is
+cut into blocks, and a beam search takes them in turn and pays for each change of device. Of the
+partial plans that have filled the devices about alike, only the cheapest goes on.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tf_cluster_pass.arrays import FloatArray, IntArray
+from tf_cluster_pass.placement.search.orders import Order
+from tf_cluster_pass.placement.search.referee import Referee, Verdict
+from tf_cluster_pass.placement.search.scope import Scope
+from tf_cluster_pass.placement.search.tables import Blocks, Tables
+
+_BLOCKS = 128
+_CELLS = 4000  # partial plans times devices
+_MAX_DEVICES = 8  # with more, the beam is too narrow to help
+_MAX_ROUNDS = 4
+_FINEST_GRAIN = 1 / 128  # of the largest device
+
+
+def weave(referee: Referee, scope: Scope, order: Order) -> Verdict | None:
+    if not 1 < len(scope.devices) <= _MAX_DEVICES or scope.fixed.all():
+        return None
+    devices = list(scope.devices)
+    tables = Tables(referee, scope, order, scope.fixed)
+    blocks = tables.blocks(_BLOCKS)
+    cuts: list[int] = blocks.cuts.tolist()
+    start = np.array([tables.fixed_bytes(device) for device in devices], dtype=np.float64).T
+    capacity = referee.capacity[devices].astype(np.float64)
+    # The guess of what is alive may be too high, and the bound is surely too low.
+    for working in (blocks.working, blocks.transient):
+        margin = np.zeros(len(devices))
+        for _ in range(_MAX_ROUNDS):
+            found = _cheapest(blocks, working, start, capacity, margin)
+            if found is None:
+                break
+            path, expected = found
+            slices = [(devices[d], cuts[b], cuts[b + 1]) for b, d in enumerate(path)]
+            verdict = referee.judge(tables.assignment(slices))
+            if verdict.fits:
+                return verdict
+            peaks = verdict.peaks[devices]
+            margin = np.maximum(margin, (peaks - expected) * (peaks > capacity))
+    return None
+
+
+class _Beam(NamedTuple):
+    """Partial plans. The matrices are [plan, device]."""
+
+    resident: FloatArray
+    working: FloatArray
+    device: IntArray  # of the latest block
+    cost: FloatArray
+
+
+def _cheapest(
+    blocks: Blocks, working: FloatArray, start: FloatArray, capacity: FloatArray, margin: FloatArray
+) -> tuple[list[int], FloatArray] | None:
+    """Each block's device, and the bytes that this is expected to put on each device."""
+    count, limit = len(capacity), capacity - margin
+    # Equal devices are opened in their order, which spares the beam their permutations.
+    is_twin = np.append(False, (np.diff(capacity) == 0) & ~start[:, 1:].any(axis=0))
+    toll = blocks.crossing + (np.median(blocks.crossing) or 1.0)
+    resident_after = blocks.resident.sum() - np.cumsum(blocks.resident)
+    working_from = np.maximum.accumulate(working[::-1])[::-1]
+    finest = grain = capacity.max() * _FINEST_GRAIN
+    beam = _Beam(start[:1], start[1:], np.array([-1]), np.zeros(1))
+    history = []
+    for block, (size, alive) in enumerate(zip(blocks.resident, working, strict=True)):
+        raised = np.maximum(beam.working, alive)
+        may_go = beam.resident + size + raised <= limit
+        may_go &= ~is_twin | np.roll(beam.resident + beam.working > 0, 1, axis=1)
+        parent, device = np.nonzero(may_go)
+        here = device[:, None] == np.arange(count)
+        beam = _Beam(
+            beam.resident[parent] + size * here,
+            np.where(here, raised[parent], beam.working[parent]),
+            device,
+            beam.cost[parent] + toll[block] * (beam.device[parent] != device),
+        )
+        room = np.maximum(limit - beam.resident - beam.working, 0).sum(axis=1)
+        rise = np.maximum(working_from[block] - beam.working.max(axis=1), 0)
+        kept = np.flatnonzero(room >= resident_after[block] + rise)
+        if not len(kept):
+            return None
+        kept = kept[np.argsort(beam.cost[kept], kind="stable")]
+        kept, grain = _thinned(beam, kept, max(grain / 1.25, finest))
+        beam = _Beam._make(column[kept] for column in beam)
+        history.append((parent[kept], beam.device))
+
+    path, plan = [], 0
+    for parent, device in reversed(history):
+        path.append(int(device[plan]))
+        plan = parent[plan]
+    return path[::-1], beam.resident[0] + beam.working[0]
+
+
+def _thinned(beam: _Beam, plans: IntArray, grain: float) -> tuple[IntArray, float]:
+    """The first of all plans that look alike, at the finest grain that leaves few enough."""
+    count = beam.resident.shape[1]
+    state = np.hstack([beam.resident[plans], beam.working[plans]])
+    scatter = np.random.default_rng(0).integers(2**62, size=2 * count)
+    while True:
+        keys = (state / grain).astype(np.int64) @ scatter + beam.device[plans]
+        first = np.unique(keys, return_index=True)[1]
+        if len(first) * count <= _CELLS:
+            return plans[np.sort(first)], grain
+        grain *= 1.25
