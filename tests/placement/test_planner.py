@@ -14,10 +14,12 @@ from tests.support.placing import (
     device,
     example,
     placed,
+    random_solver,
     run_traced,
     tables,
     variable,
 )
+from tf_cluster_pass.placement import fitting
 from tf_cluster_pass.settings import Share
 
 tf1 = tf.compat.v1
@@ -197,15 +199,28 @@ def test_training_ops_and_savers_follow_the_variables(use_resource, tmp_path):
 
 
 def test_old_style_loop_runs_split_over_devices(g):
-    weights = [g.enter(g.const(f"w{i}", example(WIDTH, WIDTH) / 20), "loop", True) for i in (0, 1)]
-
     def body(value):
+        weights = [g.const(f"w{index}", example(WIDTH, WIDTH) / 20) for index in (0, 1)]
+        for node in g.graph_def.node[-2:]:
+            node.input.append(f"^{value}")
         return [g.op("second", "MatMul", g.op("first", "MatMul", value, weights[0]), weights[1])]
 
     g.identity("y", *g.loop("loop", [g.input("x", [8, WIDTH])], body))
     value, ran = run_traced(placed(g.graph_def, cpus(1.5, 1.5)).graph_def, "y", X)
     assert ran["first"] != ran["second"]
     np.testing.assert_array_equal(value, run_traced(g.graph_def, "y", X)[0])
+
+
+def test_bodies_that_name_an_outer_node_in_their_class_stay_with_it(monkeypatch):
+    with tf.Graph().as_default() as graph:
+        x, index = tf1.placeholder(tf.float32, [8, WIDTH], name="x"), tf1.placeholder(tf.int32, [])
+        chosen = tf.switch_case(index, [lambda: 2 * x * x, lambda: tf.sin(x), lambda: tf.exp(-x)])
+        tf.identity(tf.gradients(chosen, x)[0], name="y")
+    feeds = {**X, index.op.name: 1}
+    for seed in range(4):
+        monkeypatch.setattr(fitting, "solve", random_solver(seed))
+        value, _ = run_traced(placed(graph.as_graph_def()).graph_def, "y", feeds)
+        np.testing.assert_allclose(value, np.cos(X["x"]), atol=1e-6)
 
 
 def test_activations_count_and_an_unknown_batch_is_named():

@@ -5,6 +5,8 @@
 3. A body whose devices TensorFlow ignores, or that we may not edit, runs where its caller is.
 4. A saved function's captured variable is the top-level graph's variable.
 5. Nodes that name one resource by its `shared_name` find it only on the device that holds it.
+6. A `_class` name that is not in its own body means the same all through the body's callers, once
+   TensorFlow has inlined it.
 """
 
 from __future__ import annotations
@@ -15,17 +17,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tf_cluster_pass.analysis.colocation import colocation_groups, pointer_edges
+from tf_cluster_pass.analysis.colocation import (
+    CLASS_ATTRIBUTE,
+    class_names,
+    colocation_groups,
+    pointer_edges,
+)
 from tf_cluster_pass.arrays import BoolArray, IntArray, components, indices, ints, mask_of
 from tf_cluster_pass.graph.calls import Call
 from tf_cluster_pass.graph.kinds import REFERENCE_OFFSET, RESOURCE, VARIANT
 from tf_cluster_pass.graph.program import Program
 from tf_cluster_pass.graph.view import CONTROL, Graph
+from tf_cluster_pass.placement.resources import resource_name
 from tf_cluster_pass.placement.sites import Sites
 
 _NOWHERE = -1
-# The name that TensorFlow gives every eager resource that shares nothing.
-_ANONYMOUS = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 
 
 class Flows(NamedTuple):
@@ -52,7 +58,7 @@ def find_groups(sites: Sites) -> Groups:
     program = sites.program
     enclosed = _enclosed_bodies(program)
     is_spanning = np.zeros(len(sites), dtype=np.bool_)
-    ties = [_pairs([*_captures(sites), *_shared_names(sites)])]
+    ties = [_pairs([*_captures(sites), *_shared_names(sites), *_outer_classes(sites)])]
     parts: list[Flows] = []
     for graph in sites.graphs:
         start, every = sites.start[graph.name], np.arange(len(graph), dtype=np.int64)
@@ -141,13 +147,26 @@ def _captures(sites: Sites) -> Iterator[tuple[int, int]]:
             yield sites.start[step.graph] + argument, main + handle
 
 
+def _outer_classes(sites: Sites) -> Iterator[tuple[int, int]]:
+    unresolved: dict[str, dict[str, int]] = {}  # by graph and name: a site that gives the name
+    for graph in reversed(sites.graphs):  # callees come first
+        start, own = sites.start[graph.name], unresolved.setdefault(graph.name, {})
+        given = [
+            (name, start + node)
+            for node in graph.with_attribute(CLASS_ATTRIBUTE)
+            for name in class_names(graph, node)
+            if name not in graph.index
+        ]
+        for call in sites.program.calls[graph.name]:
+            for body in call.bodies if call.spans_devices else ():
+                given += unresolved.get(body, {}).items()
+        for name, site in given:
+            is_here = name in graph.index
+            yield site, start + graph.index[name] if is_here else own.setdefault(name, site)
+
+
 def _shared_names(sites: Sites) -> Iterator[tuple[int, int]]:
     first: dict[tuple[bytes, ...], int] = {}
     for site in indices(sites.where(lambda kind: kind.names_resource)):
-        graph, node = sites.locate(site)
-        attributes = graph.nodes[node].attr
-        container, name = (
-            attributes[key].s if key in attributes else b"" for key in ("container", "shared_name")
-        )
-        if name != _ANONYMOUS and (name or graph.function is None):
-            yield site, first.setdefault((container, name or graph.names[node].encode()), site)
+        if name := resource_name(*sites.locate(site)):
+            yield site, first.setdefault(name, site)

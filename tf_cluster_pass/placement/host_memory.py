@@ -16,8 +16,8 @@ from typing import NamedTuple
 ReadFile = Callable[[str], str]  # a file's text by its path; empty when it cannot be read
 
 _LIMIT_FILES = {"cgroup": "memory.limit_in_bytes", "cgroup2": "memory.max"}
-_ALLOCATOR_SWITCH = "TF_CPU_ALLOCATOR_USE_BFC"
-_ALLOCATOR_CAP = "TF_CPU_BFC_MEM_LIMIT_IN_MB"
+ALLOCATOR_SWITCH = "TF_CPUALLOCATOR_USE_BFC"
+ALLOCATOR_CAP = "TF_CPU_BFC_MEM_LIMIT_IN_MB"
 
 
 class Memory(NamedTuple):
@@ -69,9 +69,9 @@ def _system_ram() -> Iterator[Memory]:
 
 def _allocator_cap(environment: Mapping[str, str]) -> Iterator[Memory]:
     """TensorFlow ignores the cap unless the switch selects the allocator that has one."""
-    cap = environment.get(_ALLOCATOR_CAP, "").strip()
-    if environment.get(_ALLOCATOR_SWITCH, "").lower() in ("1", "true") and cap.isdecimal():
-        yield Memory(int(cap) * 2**20, _ALLOCATOR_CAP)
+    cap = environment.get(ALLOCATOR_CAP, "").strip()
+    if environment.get(ALLOCATOR_SWITCH, "").lower() in ("1", "true") and cap.isdecimal():
+        yield Memory(int(cap) * 2**20, ALLOCATOR_CAP)
 
 
 def _read_local(path: str) -> str:

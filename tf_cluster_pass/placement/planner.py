@@ -71,24 +71,31 @@ def place(
     if not attempt.fits:
         failure = Refusal(sites, fitter, attempt, settings).error(batch_size, largest)
 
-    weight_bytes = _weights_at_their_users(trace, op_site, len(sites))
     owned = np.bincount(op_group[trace.weight_op], trace.weight_bytes, groups.count)
     device = np.full(groups.count, UNDECIDED, dtype=np.int64)
     device[op_group] = attempt.assignment
     device = follow_neighbours(device, groups, choices.allowed, ints(owned))
     requests = Requests(sites, groups, choices, device)
     reasons = choices.reasons[groups.of_site].tolist()
-    graphs = {}
-    for graph in sites.graphs:
-        span = sites.span(graph)
-        graphs[graph.name] = GraphPlacement(
+    graphs = _by_graph(sites, requests, reasons, trace)
+    return Placement(graphs, requests.of_variables(), report, failure)
+
+
+def _by_graph(
+    sites: Sites, requests: Requests, reasons: list[str], trace: Trace
+) -> dict[str, GraphPlacement]:
+    weight_bytes = _weights_at_their_users(trace, sites.of_ops(trace), len(sites))
+    return {
+        graph.name: GraphPlacement(
             requests.devices[span],
             requests.requests[span],
             reasons[span],
             trace.edge_bytes(graph),
             weight_bytes[span],
         )
-    return Placement(graphs, requests.of_variables(), report, failure)
+        for graph in sites.graphs
+        for span in [sites.span(graph)]
+    }
 
 
 def _weights_at_their_users(trace: Trace, op_site: IntArray, site_count: int) -> IntArray:

@@ -19,11 +19,13 @@ from absl import logging
 
 from tf_cluster_pass.device_names import parse_device
 from tf_cluster_pass.placement.devices import Device, local_devices
-from tf_cluster_pass.placement.host_memory import Memory, file_limits
+from tf_cluster_pass.placement.host_memory import (
+    ALLOCATOR_CAP,
+    ALLOCATOR_SWITCH,
+    Memory,
+    file_limits,
+)
 from tf_cluster_pass.runtime.watchdog import Worker
-
-ALLOCATOR_SWITCH = "TF_CPU_ALLOCATOR_USE_BFC"
-ALLOCATOR_CAP = "TF_CPU_BFC_MEM_LIMIT_IN_MB"
 
 _PUBLISHED = "ram://tf_cluster_pass_memory.json"
 # Matched on the worker, so that nothing else of its environment leaves it.

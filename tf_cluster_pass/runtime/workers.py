@@ -20,6 +20,7 @@ from absl import logging
 from tf_cluster_pass import progress
 from tf_cluster_pass.errors import BadInputError, UnsupportedGraphError, did_you_mean
 from tf_cluster_pass.placement.devices import set_remote_devices
+from tf_cluster_pass.placement.host_memory import ALLOCATOR_CAP, ALLOCATOR_SWITCH
 from tf_cluster_pass.runtime import sockets, worker_memory
 from tf_cluster_pass.runtime.live_pause import paused
 from tf_cluster_pass.runtime.watchdog import Watchdog, Worker
@@ -205,5 +206,5 @@ def _confine(host: str, port: int) -> None:
 def _cap_memory(memory: int) -> None:
     if memory < _MIB:
         raise BadInputError(f"--memory is too small: expected at least 1 MiB, got {memory} bytes.")
-    os.environ[worker_memory.ALLOCATOR_SWITCH] = "true"
-    os.environ[worker_memory.ALLOCATOR_CAP] = str(memory // _MIB)
+    os.environ[ALLOCATOR_SWITCH] = "true"
+    os.environ[ALLOCATOR_CAP] = str(memory // _MIB)

@@ -61,7 +61,7 @@ def test_unknown_name_gets_a_suggestion(two_signatures):
 
 def test_fixed_inputs_have_no_batch():
     tracer = tracer_of(built(lambda: given(2, 3)), batch_size=8)
-    assert not tracer.inputs.has_free_batch
+    assert tracer.inputs.batch_size is None
     assert "has no effect" in tracer.trace().warnings[0]
 
 

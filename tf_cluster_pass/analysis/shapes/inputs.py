@@ -80,10 +80,6 @@ class Inputs:
     _planned: Feeds
 
     @property
-    def has_free_batch(self) -> bool:
-        return self.batch_size is not None
-
-    @property
     def has_unranked_input(self) -> bool:
         return any(e.expected is None and e.given is None and not e.example for e in self._inputs)
 

@@ -24,7 +24,6 @@ __all__ = ["NONE", "Trace"]
 @dataclass(frozen=True, eq=False)
 class Trace:
     graphs: Sequence[Graph]
-    step_names: Sequence[str]
     warnings: list[str]
 
     # By op. Every tensor is produced before it is read, and the ops of a step are adjacent.

@@ -87,7 +87,6 @@ class Tracer:
         seconds = np.array(_for_each(shapes.cases, _seconds), dtype=np.float64)
         return Trace(
             graphs=expansion.graphs,
-            step_names=[step.name for step in expansion.steps],
             warnings=warnings,
             op_graph=buffers.op_graph,
             op_node=buffers.op_node,

@@ -14,10 +14,7 @@ from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.kinds import RESOURCE
 from tf_cluster_pass.placement.memory import kernels
 from tf_cluster_pass.placement.memory.buffers import Buffers
-from tf_cluster_pass.tf_internals import NodeDef
-
-# TensorFlow's shared_name for a variable that is shared with nothing.
-_ANONYMOUS = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
+from tf_cluster_pass.placement.resources import resource_name
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +45,9 @@ def find_weights(buffers: Buffers, values: Sequence[Value]) -> Weights:
     op_weight = np.full(len(expansion), NONE, dtype=np.int64)
     for op in indices(is_owner):
         graph, node = expansion.graph_of(op), expansion.op_node[op]
-        shared = None if is_constant[op] else _shared_name(graph.nodes[node])
-        op_weight[op] = number = numbers.setdefault(shared or (graph.name, node), len(numbers))
+        shared = None if is_constant[op] else resource_name(graph, node)
+        key = (graph.nodes[node].op, shared) if shared else (graph.name, node)
+        op_weight[op] = number = numbers.setdefault(key, len(numbers))
         if number == len(names):
             value = values[expansion.first_tensor[op]]
             sizes.append(sum(part.size for part in value.parts or (value,)))
@@ -72,11 +70,3 @@ def copied_reads(buffers: Buffers, weights: Weights) -> BoolArray:
     sparse = weights.use_weight[buffers.where(kernels.is_sparse_access)[weights.use_op]]
     is_read = buffers.where(lambda kind: kind.op in ("ReadVariableOp", "_ReadVariablesOp"))
     return np.asarray(is_read[buffers.tensor_op] & np.isin(weights.tensor_weight, sparse))
-
-
-def _shared_name(node: NodeDef) -> Hashable:
-    """Nodes that agree on this stand for one variable."""
-    container, name = (
-        node.attr[k].s if k in node.attr else b"" for k in ("container", "shared_name")
-    )
-    return (node.op, container, name) if name not in (b"", _ANONYMOUS) else None
