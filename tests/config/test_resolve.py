@@ -166,7 +166,7 @@ def test_a_tensor_stands_for_its_name():
         ("input_shapes", "x=-1,3", 'got "-1,3"'),
         ("input_shapes", ["x=1", "x=2"], r"got \[1\] and \[2\]"),
         ("input_shapes", {"x": [2**40, 2**40]}, "2\\^63 elements"),
-        ("batch_size", 0, "from 1"),
+        ("batch_size", 0, "of 1 or more"),
         ("batch_size", 2.5, "whole number"),
         ("batch_size", True, "whole number"),
         ("strategy", "balanced", '"pack" or "balance".*Did you mean "balance"'),

@@ -6,13 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from google.protobuf import json_format
 
+import tf_cluster_pass as tcp
 from tests.support.model_files import put, read, small_graph
 from tf_cluster_pass.errors import BadInputError
 from tf_cluster_pass.formats import cache
 from tf_cluster_pass.formats.dump import write_dump
 from tf_cluster_pass.formats.npz import read_arrays
-from tf_cluster_pass.formats.report import read_report, report_json, write_report
+from tf_cluster_pass.formats.report import report_json, write_report
 from tf_cluster_pass.protos.report_pb2 import Report
 
 REPORT = Report(
@@ -32,9 +34,9 @@ def test_report_json_has_field_names_plain_numbers_and_zeros():
 
 def test_a_report_reads_back(tmp_path):
     write_report(REPORT, tmp_path / "new" / "report.json")
-    assert read_report(tmp_path / "new" / "report.json") == REPORT
-    with pytest.raises(BadInputError, match="is not a report"):
-        read_report(put(tmp_path / "other", "<html>"))
+    assert json_format.Parse((tmp_path / "new" / "report.json").read_text(), Report()) == REPORT
+    with pytest.raises(BadInputError, match="is a report of this pass"):
+        tcp.plan(tmp_path / "new" / "report.json")
 
 
 def test_dumps_are_numbered_by_stage_and_spare_earlier_ones(tmp_path):

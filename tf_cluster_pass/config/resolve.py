@@ -43,7 +43,7 @@ def _check_keywords(keywords: Mapping[str, object]) -> None:
         if keyword not in BY_KEYWORD:
             raise BadInputError(
                 f'There is no option "{keyword}".{did_you_mean(keyword, [*BY_KEYWORD, "config"])}',
-                hint="see docs/configuration.md for every option.",
+                hint='run "tf-cluster-pass plan --help": each flag has a keyword.',
             )
 
 

@@ -23,6 +23,7 @@ from tf_cluster_pass.settings import Share
 Parser = Callable[[Any], Any]
 
 OFF_WORDS = ("0", "false", "off", "no", "")
+_WORTH_STATING = 10**6  # a higher bound is named only to a value that is past it
 _ON_WORDS = ("1", "true", "on", "yes")
 _MAX_SHOWN = 200
 
@@ -55,6 +56,8 @@ def whole_number(least: int, most: int = 2**31 - 1) -> Callable[[object], int]:
             number = int(value.strip())
         elif isinstance(value, numbers.Integral) and not isinstance(value, bool):
             number = int(value)
+        if most > _WORTH_STATING and (number is None or number < least):
+            raise unexpected(f"a whole number of {least} or more", value)
         if number is None or not least <= number <= most:
             raise unexpected(f"a whole number from {least} to {most:,}", value)
         return number

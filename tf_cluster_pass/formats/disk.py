@@ -31,7 +31,12 @@ _HINTS = {
 
 def as_path(value: AnyPath, what: str) -> Path:
     """A user's path, with "~" expanded. Path("") would silently mean the working folder."""
-    text = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    if not isinstance(value, str | os.PathLike):
+        raise BadInputError(
+            f"Expected the path of {what}, got a value of type {type(value).__name__}.",
+            hint="give a str or a Path. For a GraphDef in memory, use tcp.optimize.",
+        )
+    text = os.fspath(value)
     if not text or "\0" in text:
         raise BadInputError(f"Expected the path of {what}, got {value!r:.80}.")
     if "://" in text:

@@ -42,6 +42,7 @@ _SIGNATURES = [
         (rb"\x1f\x8b|BZh[1-9]|\xfd7zXZ|\x28\xb5\x2f\xfd|.{257}ustar", "an archive", _UNPACK),
         (rb"\s*model_checkpoint_path", *CHECKPOINT),
         (rb'.{4}\0{4}\{"', "a safetensors file, which holds weights but no graph", _FROM_SOURCE),
+        (rb'\{\s*"format_version".*"model"', "a report of this pass", "give the model itself."),
         (rb"\s*[{\[]\s*[\"{\[\]}]", "JSON, such as a TensorFlow.js model", _FROM_SOURCE),
         # ONNX begins with its version, from 3 up, in the field where a SavedModel has 1.
         (rb"\x08[\x03-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", "an ONNX model", _FROM_SOURCE),

@@ -6,15 +6,11 @@ import json
 import math
 from typing import Any
 
-from google.protobuf import json_format
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
-from tf_cluster_pass import limits
-from tf_cluster_pass.errors import BadInputError
 from tf_cluster_pass.formats.atomic import write_file
-from tf_cluster_pass.formats.disk import AnyPath, as_path, read_file
-from tf_cluster_pass.formats.text import decode_file
+from tf_cluster_pass.formats.disk import AnyPath
 from tf_cluster_pass.protos.report_pb2 import Report
 
 
@@ -25,18 +21,6 @@ def report_json(report: Report) -> str:
 
 def write_report(report: Report, path: AnyPath) -> None:
     write_file(path, report_json(report).encode())
-
-
-def read_report(path: AnyPath) -> Report:
-    """Fields that a later release has added are skipped."""
-    path = as_path(path, "a report")
-    text = decode_file(read_file(path, "a report", limits.MAX_PROTO_BYTES), path)
-    try:
-        return json_format.Parse(text, Report(), ignore_unknown_fields=True)
-    except (json_format.ParseError, TypeError, RecursionError) as error:
-        raise BadInputError(
-            f'"{path}" is not a report: {error!s:.200}', hint="give a file that --report wrote."
-        ) from None
 
 
 def _plain(message: Message) -> dict[str, Any]:

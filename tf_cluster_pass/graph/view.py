@@ -53,7 +53,7 @@ class Graph:
         return len(self) - len(self.arguments) - len(self.results)
 
     def kind(self, node: int) -> Kind:
-        return self.kinds[self.kind_of[node]]
+        return self.kinds[int(self.kind_of[node])]
 
     @cached_property
     def ops(self) -> list[str]:
