@@ -14,8 +14,18 @@ from ctypes import c_void_p
 from functools import partial
 from typing import Any
 
-_THUNK_WORDS = 6  # enough to reach the closure's two addresses in a CThunkObject
-_CLOSURE_WORDS = 8  # and the last field of an ffi_closure
+_MAX_TRAMPOLINE_WORDS = 4  # libffi's, on x86-64 and AArch64
+
+
+class _Thunk(ctypes.Structure):
+    """What follows the object header in the CThunkObject behind a ctypes callback."""
+
+    _fields_ = (
+        ("argument_count", ctypes.c_ssize_t),
+        ("closure", ctypes.POINTER(c_void_p)),
+        ("executable", c_void_p),
+        ("signature", c_void_p),  # the start of an ffi_cif
+    )
 
 
 def keep_forever(thing: object) -> None:
@@ -35,20 +45,22 @@ def raise_when_released(error: BaseException) -> object:
 def disconnect(callback: Any) -> None:
     """Makes the callback's C address return at once, without entering Python.
 
-    That address belongs to a libffi closure, which ends with its function and that function's
-    data, here ctypes' thunk. Each field is found by its known neighbour, or nothing is changed.
+    That address belongs to a libffi closure, whose function is swapped for a harmless one. The
+    layouts are private, so unless every field around it has its known value, nothing is changed.
     """
-    thunk = id(callback._objects["0"])
-    fields = list((c_void_p * _THUNK_WORDS).from_address(thunk))
-    address = ctypes.cast(callback, c_void_p).value
-    if address not in fields:
+    kept = (callback._objects or {}).values()
+    thunk = next((id(thing) for thing in kept if type(thing).__name__ == "CThunkObject"), None)
+    if thunk is None:
         return
-    # The closure's writable address comes just before its executable one. They may be equal.
-    position = max(index for index, field in enumerate(fields) if field == address)
-    closure = (c_void_p * _CLOSURE_WORDS).from_address(fields[position - 1])
-    for index in range(1, _CLOSURE_WORDS):
-        if closure[index] == thunk:
-            closure[index - 1] = ctypes.cast(ctypes.CDLL(None).getpid, c_void_p).value
+    fields = _Thunk.from_address(thunk + object.__basicsize__)
+    expected = (len(callback._argtypes_), ctypes.cast(callback, c_void_p).value)
+    if (fields.argument_count, fields.executable) != expected or not fields.closure:
+        return
+    # A closure is a trampoline, of a size that varies, then its signature, function and data.
+    closure, signature = fields.closure, ctypes.addressof(fields) + _Thunk.signature.offset
+    for start in range(_MAX_TRAMPOLINE_WORDS + 1):
+        if closure[start] == signature and closure[start + 2] == thunk:
+            closure[start + 1] = ctypes.cast(ctypes.CDLL(None).getpid, c_void_p).value
             return
 
 
