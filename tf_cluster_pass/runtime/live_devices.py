@@ -18,7 +18,7 @@ from tf_cluster_pass.arrays import BoolArray, indices, mask_of
 from tf_cluster_pass.device_names import parse_device
 from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.kinds import RESOURCE, Kind
-from tf_cluster_pass.graph.view import CONTROL, Graph
+from tf_cluster_pass.graph.view import Graph
 from tf_cluster_pass.placement.devices import HOST, find_devices
 from tf_cluster_pass.runtime.plugin import DEVICE_TYPES
 from tf_cluster_pass.settings import DeviceSetting, Settings
@@ -103,9 +103,6 @@ def _wanted(
 def _movable(graph: Graph, default: str, fed: Sequence[int], may_change_type: bool) -> BoolArray:
     stays = np.array([device != default for device in graph.devices], dtype=np.bool_)
     stays |= graph.where(_stays) | mask_of(len(graph), fed)
-    # Grappler hangs constants on a loop's Enter nodes. Such an edge between devices deadlocks.
-    anchors = graph.is_op(ops.ENTERS)[graph.source] & (graph.source_slot == CONTROL)
-    stays[graph.source[anchors]] = stays[graph.target[anchors]] = True
     if may_change_type:
         stays |= _suits_one_type(graph)
     group = colocation_groups(graph)
