@@ -2,6 +2,7 @@
 
 import importlib.util
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -178,6 +179,19 @@ def test_a_fed_tensor_is_in_no_cluster():
     assert "mul" not in planned() and "mul_1" in planned()
 
 
+def test_a_partial_run_does_not_wait_for_a_later_feed():
+    tcp.enable(backend="xla")
+    config = tf1.ConfigProto(operation_timeout_in_ms=20_000)
+    with tf.Graph().as_default(), tf1.Session(config=config) as session:
+        early, late = tf1.placeholder(tf.float32, [3, 4]), tf1.placeholder(tf.float32, [])
+        first = wave(early)
+        second = first * late
+        handle = session.partial_run_setup([first, second], [early, late])
+        half = session.partial_run(handle, first, {early: X})
+        np.testing.assert_allclose(session.partial_run(handle, second, {late: 2}), half * 2)
+    assert tcp.reports() == []
+
+
 def test_graphs_of_several_threads_are_in_the_pass_at_once(monkeypatch):
     together, process = threading.Barrier(3, timeout=60), live_graph.process
 
@@ -192,6 +206,33 @@ def test_graphs_of_several_threads_are_in_the_pass_at_once(monkeypatch):
     np.testing.assert_allclose(results, [wave(X)] * 3, rtol=1e-6)
     assert len({report.model for report in tcp.reports()}) == len(tcp.reports()) == 3
     assert tags_of(nodes) == planned()
+
+
+@pytest.mark.parametrize("way", ["function", "session"])
+def test_threads_that_share_a_first_call_give_one_report_and_one_log(way, monkeypatch, capsys):
+    process = live_graph.process
+
+    def slowly(*arguments):
+        time.sleep(0.2)  # the other threads arrive meanwhile
+        return process(*arguments)
+
+    def first_calls():
+        if way == "function":
+            function = new_function().get_concrete_function(tf.TensorSpec(X.shape))
+            with executed_nodes() as nodes:
+                list(pool.map(function, [tf.constant(X)] * 3))
+            return nodes
+        with tf.Graph().as_default(), tf1.Session() as session:
+            x = tf1.placeholder(tf.float32, X.shape)
+            y = wave(x)
+            return list(pool.map(lambda _: run_in_session(session, y, {x: X}), range(3)))[-1][1]
+
+    monkeypatch.setattr(live_graph, "process", slowly)
+    with tcp.enable(log_placement=True), ThreadPoolExecutor(3) as pool:
+        for count in (1, 2):  # an equal function or Session is a new one
+            assert tags_of(first_calls()) == planned() != {}
+            assert len(tcp.reports()) == count
+            assert capsys.readouterr().out.count("New sub-graph logs") == 1
 
 
 def test_a_function_that_is_not_inlined_is_processed_once_as_its_own_graph():

@@ -122,6 +122,18 @@ def test_the_interpreter_exits_cleanly_while_threads_are_in_the_pass():
     assert "left the pass" in stderr
 
 
+def test_a_destructor_can_make_a_first_call_after_the_exit_handlers():
+    run("""
+    class Last:
+        def __del__(self):
+            print("done" if float(self.function(self.zero)) == 1.0 else "broken")
+
+    tcp.enable()
+    last = Last()
+    last.function, last.zero = new_function(), tf.constant(0.0)
+    """)
+
+
 def test_a_graph_with_two_device_types_is_processed_once():
     # XLA_CPU stands in for a GPU: it is a second device type that every machine has.
     run(

@@ -13,10 +13,11 @@ import threading
 from collections import deque
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from absl import logging
 
@@ -30,6 +31,7 @@ from tf_cluster_pass.runtime.plugin import Item, Plugin
 
 if TYPE_CHECKING:
     from tf_cluster_pass.protos.report_pb2 import Report
+    from tf_cluster_pass.settings import Settings
     from tf_cluster_pass.tf_internals import ConfigProto
 
 MAX_REPORTS = 32
@@ -39,6 +41,7 @@ _NGRAPH_OPTIMIZERS = ("ngraph-optimizer", "ovtf-optimizer")
 _is_on: bool | None = None  # None until the user has said
 _reports: deque[Report] = deque(maxlen=MAX_REPORTS)
 _registering = threading.Lock()
+_seen: WeakKeyDictionary[object, dict[int, object]] = WeakKeyDictionary()  # by runtime
 
 
 @dataclass(frozen=True)
@@ -169,19 +172,40 @@ def _rewrite(item: Item) -> bytes | None:
         return None
     if settings.disable or (item.is_data_function and not settings.data_functions):
         return None
+    is_new = _is_new(item, settings)
+    if not is_new:
+        settings = replace(settings, log_placement=False, dump_graphs=False, dump_clusters=False)
     try:
         with paused():
             result = live_graph.process(item, settings, _warn_once)
     except DoesNotFitError as error:
-        if error.report is not None:
+        if is_new and error.report is not None:
             _reports.append(error.report)
-        if not settings.strict:
+        if settings.strict:
+            return live_graph.refuse(item, str(error))
+        if is_new:
             raise
-        return live_graph.refuse(item, str(error))
+        return None
     if result is None:
         return None
-    _reports.append(result.report)
+    if is_new:
+        _reports.append(result.report)
     return result.graph
+
+
+def _is_new(item: Item, settings: Settings) -> bool:
+    """Threads that make a graph's first call together each optimize a copy, and one copy is kept.
+
+    So every copy needs the pass, but the user hears of only the first.
+    """
+    from tf_cluster_pass.tf_internals import GraphDef
+
+    if item.runtime is None:
+        return True
+    # The bytes of two copies can differ, in the order of nodes and attributes.
+    nodes = frozenset((node.name, node.device) for node in GraphDef.FromString(item.graph).node)
+    key, mine = hash((item.function, item.fetches, item.preserved, nodes, repr(settings))), object()
+    return _seen.setdefault(item.runtime, {}).setdefault(key, mine) is mine
 
 
 def _warn(text: str) -> None:

@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from traceback import walk_stack
 from types import FrameType
-from typing import Any
+from typing import Any, TypeGuard
 
 from absl import logging
 
@@ -29,6 +29,7 @@ from tf_cluster_pass.runtime import callbacks, native
 DEVICE_TYPES = ("CPU", "GPU")
 
 _SESSION_GRAPH = "tf_graph"  # Grappler's name for the graph of every Session
+_SESSION_MODULE = "tensorflow.python.client.session"
 _DEFAULT_ITERATIONS = 2
 _DEFAULT_MIN_NODES = 4  # on a smaller graph, Grappler starts no further iteration
 _EXIT_WAIT_SECONDS = 10.0
@@ -44,6 +45,7 @@ class Item:
     fetches: tuple[str, ...]
     preserved: tuple[str, ...]  # nodes that are fed, fetched, or run for their effects
     is_data_function: bool
+    runtime: object  # the Session or eager context that will run it, if known
 
     @property
     def label(self) -> str:
@@ -67,11 +69,13 @@ class Plugin:
     """Registers itself for each free device type, for the life of the process."""
 
     def __init__(self, is_on: Callable[[], bool], rewrite: Callable[[Item], bytes | None]) -> None:
+        import tensorflow as tf
+
         self._grappler = native.Grappler()
+        self._set_optimizer_options = tf.config.optimizer.set_experimental_options
         self._is_on, self._rewrite = is_on, rewrite
-        self._visits: dict[
-            int, _Visit | int
-        ] = {}  # by optimizer; before its first call, its handle
+        # By optimizer. Before its first call, an optimizer maps to itself.
+        self._visits: dict[int, _Visit | int] = {}
         self.taken_types = tuple(filter(self._grappler.has_plugin, DEVICE_TYPES))
         self._next_hook, sys.unraisablehook = sys.unraisablehook, self._on_escape
         # Two of the three run no bytecode, so no signal handler can raise inside them.
@@ -90,12 +94,15 @@ class Plugin:
     def _optimize(self, optimizer: int, source: int, item: int, target: int, status: int) -> None:
         try:
             graph = None
-            if self._is_on():
+            caller = sys._getframe().f_back
+            if self._is_on() and not _is_partial_run(caller):
                 visit = self._visit(optimizer, item)
                 visit.calls[optimizer] += 1
-                if not visit.is_done and self._is_last_call(visit.calls[optimizer], source):
+                runtime = _runtime_of(caller)
+                calls = visit.calls[optimizer]
+                if not visit.is_done and self._is_last_call(calls, source, runtime):
                     visit.is_done = True
-                    graph = self._run(source, item, status)
+                    graph = self._run(source, item, status, runtime)
             if graph is None:
                 self._grappler.decline(status)
             else:
@@ -109,16 +116,17 @@ class Plugin:
         visit = self._visits[optimizer] = next(visits, None) or _Visit(item)
         return visit
 
-    def _is_last_call(self, calls: int, source: int) -> bool:
-        from tf_cluster_pass.tf_internals import GraphDef
+    def _is_last_call(self, calls: int, source: int, runtime: Any) -> bool:
+        from tf_cluster_pass.tf_internals import ConfigProto, GraphDef
 
-        options = _rewrite_options(sys._getframe(1).f_back)
+        config = getattr(runtime, "_config", None) or ConfigProto()
+        options = config.graph_options.rewrite_options
         if calls >= (options.meta_optimizer_iterations or _DEFAULT_ITERATIONS):
             return True
         nodes = GraphDef.FromString(self._grappler.read(source)).node
         return bool(len(nodes) < (options.min_graph_nodes or _DEFAULT_MIN_NODES))
 
-    def _run(self, source: int, item: int, status: int) -> bytes | None:
+    def _run(self, source: int, item: int, status: int, runtime: object) -> bytes | None:
         grappler = self._grappler
         devices, name = grappler.devices_of(item), grappler.name_of(item)
         if not devices:
@@ -134,6 +142,7 @@ class Plugin:
                 preserved=tuple(grappler.preserved_in(item, status)),
                 # Among graphs with devices, only those of tf.data are marked like this.
                 is_data_function=not grappler.may_prune_state(item),
+                runtime=runtime,
             )
         )
 
@@ -171,6 +180,8 @@ class Plugin:
         """Keeps threads that outlive Python out of it, such as those of a tf.data pipeline."""
         for callback in self._callbacks:
             callbacks.disconnect(callback)
+        # A disconnected plugin answers with an empty graph, and a __del__ may yet call a function.
+        self._set_optimizer_options({"use_plugin_optimizers": False})
         deadline = time.monotonic() + _EXIT_WAIT_SECONDS
         while time.monotonic() < deadline:
             time.sleep(0.01)  # also lets in a thread that was already waiting for Python's lock
@@ -179,15 +190,22 @@ class Plugin:
                 return
 
 
-def _rewrite_options(caller: FrameType | None) -> Any:
-    """Grappler's options for this graph: those of the calling Session, or of eager execution."""
+def _is_partial_run(caller: FrameType | None) -> bool:
+    """Its feeds come in several calls, and a cluster that waited for a later one would hang."""
+    return _is_in_session(caller) and caller.f_code.co_name == "_setup_fn"
+
+
+def _is_in_session(caller: FrameType | None) -> TypeGuard[FrameType]:
+    return caller is not None and caller.f_globals.get("__name__") == _SESSION_MODULE
+
+
+def _runtime_of(caller: FrameType | None) -> object:
+    """The Session that called into TensorFlow, or else the eager context if there is one."""
     import tensorflow as tf
 
-    from tf_cluster_pass.tf_internals import ConfigProto, eager_context
+    from tf_cluster_pass.tf_internals import eager_context
 
-    session = tf.compat.v1.Session
-    is_session = caller is not None and caller.f_globals.get("__name__") == session.__module__
-    holders = caller.f_locals.values() if caller and is_session else [eager_context.context_safe()]
-    kinds = (session, tf.compat.v1.InteractiveSession, eager_context.Context)
-    configs = (holder._config for holder in holders if isinstance(holder, kinds))
-    return (next(configs, None) or ConfigProto()).graph_options.rewrite_options
+    if not _is_in_session(caller):
+        return eager_context.context_safe()
+    sessions = (tf.compat.v1.Session, tf.compat.v1.InteractiveSession)
+    return next((value for value in caller.f_locals.values() if isinstance(value, sessions)), None)
