@@ -113,6 +113,12 @@ def test_large_integers_and_casts_out_of_range_come_out_as_in_tensorflow(backend
         np.testing.assert_equal(model.run(**feeds), model.original(**feeds))
 
 
+def test_an_unsorted_top_k_keeps_tensorflows_order():
+    with building() as graph_def:
+        tf.identity(layer(tf.math.top_k(tf.sin(placeholder(shape=(3, 40)) * 2), 8, False)[0]), "y")
+    Rewritten(graph_def, "xla").check(x=values(3, 40))
+
+
 @every_engine
 def test_bilinear_resize_is_left_to_tensorflow(backend):
     with building() as graph_def:

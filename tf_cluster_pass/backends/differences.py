@@ -14,6 +14,7 @@ from tf_cluster_pass.graph.view import Graph, Tensor
 _NO_ERROR = "an engine would not raise an error for"
 OUT_OF_RANGE = f"{_NO_ERROR} an index that is out of range"
 SATURATES = "an engine would clamp a value that the integer type cannot hold"
+_AMBIGUOUS = "it has several right answers, and an engine may give another"
 
 _INDEXING = (
     "Bincount", "CropAndResize", "DenseBincount", "Gather", "InTopK", "Inplace",
@@ -29,8 +30,7 @@ _BY_PREFIX = {
     ("Resize", "ScaleAndTranslate"): "engines sample pixels otherwise than TensorFlow's kernel",
     ("Cholesky", "MatrixInverse", "MatrixSolve", "MatrixTriangularSolve", "TridiagonalSolve"):
         f"{_NO_ERROR} a singular matrix",
-    ("ApproxTopK", "Qr", "SelfAdjointEig", "Svd"):
-        "it has several right answers, and an engine may give another",
+    ("ApproxTopK", "Qr", "SelfAdjointEig", "Svd"): _AMBIGUOUS,
     ("Dequantize", "FakeQuant", "Quantize", "UniformDequantize", "UniformQuant", "UniformRequant"):
         "an engine may round to the neighbouring step",
 }  # fmt: skip
@@ -46,6 +46,9 @@ def difference(graph: Graph, node: int) -> str | None:
         return "an engine would draw other random numbers"
     if kind.op in _DIVISIONS or kind.op == "Pow":
         return _integer_error(graph, node) if tf.as_dtype(kind.outputs[0]).is_integer else None
+    if kind.op in ("TopK", "TopKV2"):
+        attributes = graph.nodes[node].attr
+        return _AMBIGUOUS if "sorted" in attributes and not attributes["sorted"].b else None
     if kind.op == "Cast":
         given, taken = tf.as_dtype(kind.inputs[0]), tf.as_dtype(kind.outputs[0])
         return SATURATES if given.is_floating and taken.is_integer else None
