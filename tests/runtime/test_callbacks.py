@@ -47,8 +47,11 @@ def test_a_release_raises_the_very_error():
     error = SystemExit(7)
     held = [callbacks.raise_when_released(error)]
     with pytest.raises(SystemExit) as caught:
-        held.clear()
-        for _ in range(1000):
+        try:
+            held.clear()
+            for _ in range(1000):
+                pass
+        except ValueError:  # it has to pass handlers on its way
             pass
     assert caught.value is error
 

@@ -35,8 +35,8 @@ def keep_forever(thing: object) -> None:
 
 def raise_when_released(error: BaseException) -> object:
     """An object whose release raises `error` in this thread, at its next Python instruction."""
-    # CPython takes a class, and calls it for the instance.
-    carrier = type(type(error).__name__, (type(error),), {"__new__": lambda _: error})
+    # CPython takes a class, and calls it for the instance: 3.10 does so anew at each `except`.
+    carrier = type(type(error).__name__, (type(error),), {"__new__": lambda *_: error})
     thread = ctypes.c_ulong(threading.get_ident())
     send = partial(ctypes.pythonapi.PyThreadState_SetAsyncExc, thread, ctypes.py_object(carrier))
     return type("Interruption", (), {"__del__": staticmethod(send)})()
