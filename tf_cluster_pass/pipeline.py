@@ -92,6 +92,7 @@ def _read(meta_graph: MetaGraphDef, settings: Settings, is_live: bool) -> Progra
             clear_devices(meta_graph)
         program = read_program(meta_graph, settings, is_live)
         while inline_calls(program):
+            del program  # it is stale, and as large as the next one
             program = read_program(meta_graph, settings, is_live)
     return program
 
