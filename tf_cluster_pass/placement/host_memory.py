@@ -16,7 +16,7 @@ from typing import NamedTuple
 ReadFile = Callable[[str], str]  # a file's text by its path; empty when it cannot be read
 
 _LIMIT_FILES = {"cgroup": "memory.limit_in_bytes", "cgroup2": "memory.max"}
-ALLOCATOR_SWITCH = "TF_CPUALLOCATOR_USE_BFC"
+ALLOCATOR_SWITCH = "TF_CPU_ALLOCATOR_USE_BFC"
 ALLOCATOR_CAP = "TF_CPU_BFC_MEM_LIMIT_IN_MB"
 
 
