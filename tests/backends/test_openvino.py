@@ -117,7 +117,7 @@ def test_a_nan_that_arises_inside_a_cluster_is_not_lost(compute):
     with building() as graph_def:
         tf.identity(compute(placeholder()), "y")
     model = Rewritten(graph_def, "openvino")
-    for x in (-np.ones((1, 4)), np.ones((1, 4)), -np.ones((1, 4)), np.ones((1, 4))):
+    for x in (np.ones((1, 4)), -np.ones((1, 4)), np.ones((1, 4))):
         model.check(x=x)
     assert model.engine_runs == 2
 
@@ -142,9 +142,9 @@ def test_a_signature_without_its_variables_as_arguments_still_follows_them(tmp_p
 
 def test_one_value_may_leave_a_cluster_under_several_names():
     with building() as graph_def:
-        y = layer(placeholder())
+        y = placeholder() @ tf.identity(values(4, 4), "weight")
         tf.stop_gradient(tf.identity(y, "y"), "same"), tf.negative(y, "other")
-    model = Rewritten(graph_def, "openvino", ["y", "same", "other"])
+    model = Rewritten(graph_def, "openvino", ["y", "same", "other", "weight"])
     model.check(x=X)
     assert model.engine_runs == 1
 

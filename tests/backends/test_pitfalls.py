@@ -354,7 +354,8 @@ class Clipped(tf.Module):
             return tf.tanh(value), lambda gradient: 7 * gradient
 
         kernel, scale, bias = self.weights
-        return layer(barrier(steep(x @ kernel * scale) + bias))
+        # The gradient of silu closes over tensors of this function.
+        return layer(barrier(tf.nn.silu(steep(x @ kernel * scale) + bias)))
 
 
 def gradients(model, weights):

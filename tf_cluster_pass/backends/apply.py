@@ -10,6 +10,7 @@ from tf_cluster_pass.planning import Cluster, Plan
 from tf_cluster_pass.rewriting import xla
 from tf_cluster_pass.rewriting.encapsulate import Part, encapsulate
 from tf_cluster_pass.rewriting.encapsulate.boundary import visible_tensors
+from tf_cluster_pass.rewriting.encapsulate.captured import follow_into_clusters
 from tf_cluster_pass.rewriting.standalone import functions_reached
 
 # TensorFlow finds XLA's code by a group's label, and a session finds a stateful kernel by its
@@ -44,6 +45,8 @@ def apply_backends(plan: Plan) -> None:
         library = functions_of(graph_def)
         for part, function in for_xla:
             xla.compile_function(graph_def, function, part, library, plan.settings)
+    if parts:
+        follow_into_clusters(program.meta_graph)
 
 
 def compiled_bodies(plan: Plan) -> set[str]:

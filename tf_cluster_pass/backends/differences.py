@@ -46,6 +46,8 @@ def difference(graph: Graph, node: int) -> str | None:
         return "an engine would draw other random numbers"
     if kind.op in _DIVISIONS or kind.op == "Pow":
         return _integer_error(graph, node) if tf.as_dtype(kind.outputs[0]).is_integer else None
+    if kind.op in ("LeftShift", "RightShift"):
+        return "an engine gives another result for a shift that is wider than the type"
     if kind.op in ("TopK", "TopKV2"):
         attributes = graph.nodes[node].attr
         return _AMBIGUOUS if "sorted" in attributes and not attributes["sorted"].b else None

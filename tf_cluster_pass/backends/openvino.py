@@ -89,13 +89,19 @@ def _convert(cluster: ClusterGraph) -> tuple[Any, list[int]]:
             tensors.append(tf.add_n([tf.reduce_sum(tensor) for tensor in watched]))
         # OpenVINO gives a value once, under however many names it is asked for.
         result_of, distinct = intern(map(_origin, tensors))
-        results = [tf.identity(graph.get_tensor_by_name(n), name="result").name for n in distinct]
+        results = [_as_result(graph.get_tensor_by_name(name)) for name in distinct]
     reader = _front_ends().load_by_framework("tf")
     nodes = iterators.GraphIteratorTFGraph(graph, False)
     graph_model = reader.load(nodes)
     # Otherwise every unused tensor would be a result, in an order of OpenVINO's own.
     graph_model.override_all_outputs([graph_model.get_place_by_tensor_name(n) for n in results])
     return reader.convert(graph_model), result_of.tolist()
+
+
+def _as_result(tensor: Any) -> str:
+    if tensor.op.type == "Const":  # OpenVINO would leave it out of the results
+        tensor = tf.reshape(tensor, tensor.shape)
+    return str(tf.identity(tensor, name="result").name)
 
 
 def _origin(tensor: Any) -> str:

@@ -7,21 +7,20 @@ such a constant, so variables that TensorFlow computes with stay arguments.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 
 from tf_cluster_pass.graph import ops
-from tf_cluster_pass.rewriting.callbacks import READ
-from tf_cluster_pass.rewriting.standalone import Library
+from tf_cluster_pass.rewriting.callbacks import READ, SHADOW
 from tf_cluster_pass.tf_internals import FunctionDef, NodeDef, TensorProto
 
 
-def read_only_by_engines(function: FunctionDef, library: Library) -> list[int]:
+def read_only_by_engines(function: FunctionDef, find: Callable[[str], FunctionDef]) -> list[int]:
     """The positions of the arguments that nothing but an engine's callback uses."""
 
     @cache
     def uses(name: str) -> list[list[tuple[NodeDef, int]]]:
-        body = function if name == function.signature.name else library[name]
+        body = function if name == function.signature.name else find(name)
         found: dict[str, list[tuple[NodeDef, int]]] = {a.name: [] for a in body.signature.input_arg}
         for node in body.node_def:
             for slot, text in enumerate(node.input):
@@ -34,6 +33,8 @@ def read_only_by_engines(function: FunctionDef, library: Library) -> list[int]:
     def qualifies(position: int) -> bool:
         users = list(uses(function.signature.name)[position])
         for node, slot in users:
+            if node.name.endswith(SHADOW):
+                continue
             if node.op in ops.CALLS and not node.input[slot].startswith("^"):
                 users += uses(node.attr["f"].func.name)[slot]
             elif f"/{READ}" not in node.name:

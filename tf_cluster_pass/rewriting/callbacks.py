@@ -24,10 +24,10 @@ from tf_cluster_pass.rewriting.encapsulate.expand import callers, nodes_of
 from tf_cluster_pass.rewriting.standalone import VARIABLE_DTYPE, Library, Standalone, standalone
 from tf_cluster_pass.tf_internals import FunctionDef, GraphDef, NodeDef, types_pb2
 
-# On a node of a loaded model: the cluster's function, and the op type of its gradient.
-FUNCTION = "_tcp_function"
-GRADIENT = "TfClusterPassEngine"
-READ = "tcp_read_"  # in the name of each read for a callback, after the call's own name
+GRADIENT = "TfClusterPassEngine"  # the op type under which the gradient is registered
+# In the names of nodes that serve a call, after the call's own name.
+READ = "tcp_read_"
+SHADOW = "tcp_shadow"
 
 _MAX_PACKED_LENGTH = 4096
 _WEIGHT_SOURCES = ops.CONSTANTS | {"ReadVariableOp"}
@@ -92,13 +92,14 @@ class CallSite:
         values = [self._value(position) for position in (*arguments.data, *arguments.weights)]
         if arguments.packed:
             values.append(self._concatenate([self._value(k)[0] for k in arguments.packed]))
+        if is_differentiable:
+            self._add_shadow()
         call.op = "EagerPyFunc"
         call.input[:] = [*(text for text, _ in values), *self._controls]
         call.attr["Tin"].list.type[:] = [dtype for _, dtype in values]
         call.attr["token"].s = token.encode()
         call.attr["is_async"].b = False
         if is_differentiable:
-            call.attr[FUNCTION].func.name = self.function.signature.name
             call.attr["_gradient_op_type"].s = GRADIENT.encode()
         for name in (*marks.CALL_ATTRIBUTES, marks.CALL_OF):
             call.attr.pop(name, None)
@@ -107,6 +108,7 @@ class CallSite:
         """XLA cannot hand out what a loop's gradient needs, so that must not pass through it."""
         call, count = self.call, len(self.call.attr["Tout"].list.type)
         arguments = call.input[1 : 1 + len(call.attr["Tin"].list.type)]
+        self._add_shadow()
         compiled = self._nodes.add()
         compiled.CopyFrom(call)
         compiled.name += "/tcp_compiled"
@@ -117,7 +119,6 @@ class CallSite:
             *compiled.attr["Tout"].list.type,
             *compiled.attr["Tin"].list.type,
         ]
-        call.attr[FUNCTION].func.name = self.function.signature.name
         call.attr["_gradient_op_type"].s = GRADIENT.encode()
 
     def add_observer(self, token: str) -> None:
@@ -130,6 +131,14 @@ class CallSite:
         observer.attr["Tout"].list.SetInParent()
         observer.attr["token"].s = token.encode()
         self.call.input.append(f"^{observer.name}")
+
+    def _add_shadow(self) -> None:
+        """A plain call that nothing uses, so it runs only once a gradient needs its values."""
+        call = self.call
+        shadow = self._add(SHADOW, "PartitionedCall", call.input[call.op == "If" :])
+        shadow.attr["f"].func.name = self.function.signature.name
+        for name in ("Tin", "Tout"):
+            shadow.attr[name].CopyFrom(call.attr[name])
 
     @property
     def _controls(self) -> list[str]:

@@ -15,7 +15,6 @@ from typing import Any
 import tensorflow as tf
 
 from tf_cluster_pass.rewriting.bind_handles import read_only_by_engines, with_handles
-from tf_cluster_pass.runtime.engine_gradient import LoadedFunctions
 from tf_cluster_pass.tf_internals import FunctionDef, TensorProto, eager_context, tape
 
 _EAGER_TENSOR = tf.__internal__.EagerTensor
@@ -64,7 +63,9 @@ class _DirectCall:
         captures = dict(
             enumerate(self._captures, len(function.signature.input_arg) - len(self._captures))
         )
-        positions = captures.keys() & read_only_by_engines(function, LoadedFunctions())
+        positions = captures.keys() & read_only_by_engines(
+            function, eager_context.context().get_function_def
+        )
         handles = {}
         for position in sorted(positions):
             handle = captures.pop(position)

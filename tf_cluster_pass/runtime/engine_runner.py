@@ -125,8 +125,6 @@ class EngineRunner:
             self.compile_count += 1
             try:
                 weights.executables[key] = self._checked(inputs, weights, expected)
-            except FloatingPointError:
-                pass  # other values may show whether it is right
             except Exception as error:  # another package's code
                 weights.executables[key] = None
                 self._note(gist(error))

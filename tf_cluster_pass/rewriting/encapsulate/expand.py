@@ -14,6 +14,7 @@ from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.read import functions_of, read_function
 from tf_cluster_pass.graph.view import Graph, Tensor
 from tf_cluster_pass.rewriting.encapsulate import marks
+from tf_cluster_pass.rewriting.encapsulate.captured import follow_back
 from tf_cluster_pass.tf_internals import FunctionDef, GraphDef, MetaGraphDef, NodeDef
 
 
@@ -23,17 +24,19 @@ def expand_clusters(meta_graph: MetaGraphDef, only: Container[int] | None = None
     functions = functions_of(graph_def)
     if not any(marks.NOT_INLINED in function.attr for function in functions.values()):
         return False
-    expanded: set[str] = set()
+    unused, caller_of = set[str](), dict[str, str]()
     for caller in callers(graph_def):
-        expanded |= _drop_guards(caller, only)
-        expanded |= _expand_in(caller, functions, only)
-    drop_uncalled(graph_def, expanded)
+        unused |= _drop_guards(caller, only)
+        name = caller.signature.name if isinstance(caller, FunctionDef) else ""
+        caller_of |= dict.fromkeys(_expand_in(caller, functions, only), name)
+    drop_uncalled(graph_def, unused | caller_of.keys())
+    follow_back(meta_graph, caller_of)
     if not cluster_backends(meta_graph):
         for function in graph_def.library.function:
             if function.node_def and marks.SHIELDED in function.node_def[0].attr:
                 del function.node_def[0].attr[marks.SHIELDED]
                 function.attr.pop(marks.UNOPTIMISED, None)
-    return bool(expanded)
+    return bool(caller_of)
 
 
 def cluster_backends(meta_graph: MetaGraphDef) -> dict[int, str]:
