@@ -96,6 +96,15 @@ def check_case(route, seed, folder):
         np.testing.assert_allclose(new, old, rtol=1e-3, atol=1e-4, err_msg=f"{seed} {options}")
 
 
+@pytest.mark.parametrize(
+    ("route", "seed"),
+    [(live_function, 148)],
+    ids=["xla folds a constant on the second CPU"],
+)
+def test_a_case_that_the_long_mode_found(route, seed, tmp_path):
+    check_case(route, seed, tmp_path)
+
+
 @pytest.mark.parametrize("route", ROUTES, ids=lambda route: route.__name__)
 def test_a_random_program_gives_the_same_results(route, tmp_path):
     for seed in range(max(8, case_count(30) * ROUTES[route] // 20)):

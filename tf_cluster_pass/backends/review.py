@@ -117,6 +117,14 @@ class Review:
 
     def _by_xla(self, cluster: Cluster) -> str | None:
         graph, bodies = self._plan.program.graphs[cluster.graph], bodies_in(self._plan, cluster)
+        device = parse_device(cluster.device)
+        # TensorFlow puts what it folds in a labelled group on CPU:0, and then fails on the mix.
+        if (
+            self._plan.program.is_live
+            and device.type == "CPU"
+            and (device.index or not device.is_local)
+        ):
+            return "TensorFlow compiles a live cluster on no other CPU than the local CPU:0"
         if any(self._devices_in(body) - {"", cluster.device} for body in bodies):
             return "a loop or a branch in it is spread over several devices"
         if not any(
