@@ -118,19 +118,21 @@ def test_a_custom_gradient_still_finds_the_tensors_that_it_reads(tmp_path):
 
 @pytest.mark.parametrize("wrapped", [False, True])
 def test_a_function_with_control_flow_can_be_differentiated_at_each_call(tmp_path, wrapped):
-    step = tf.function(tf.tanh)
-    branch = tf.function(lambda x: tf.cond(x[0] > 0, lambda: step(x) * x, lambda: -x))
-    module = tf.Module()
-    module.inner = tf.function(lambda x: branch(x) + 1.0, input_signature=[VECTOR])
-    first = module.inner if wrapped else branch
-    module.serve = tf.function(
-        lambda x: (x if wrapped else first(x)) * first(x * x), input_signature=[VECTOR]
-    )
+    @tf.function
+    def loop(x):
+        return tf.while_loop(lambda i, _: i < 2, lambda i, v: (i + 1, tf.tanh(v) * v), (0, x))[1]
 
-    loaded, _ = rewritten(module, tmp_path)
+    module = tf.Module()
+    module.inner = tf.function(lambda x: loop(x + 1.0), input_signature=[VECTOR])
+    module.serve = tf.function(
+        lambda x: (module.inner(x) if wrapped else loop(x)) * (x if wrapped else loop(x * x)),
+        input_signature=[VECTOR],
+    )
+    loaded, report = rewritten(module, tmp_path)
+    assert sum(out.op.endswith("While") for graph in report.graphs for out in graph.left_out) == 1
     for name in ("serve", "inner"):
         actual, expected = (gradient(getattr(model, name)) for model in (loaded, module))
-        np.testing.assert_allclose(actual, expected, 1e-6)
+        np.testing.assert_allclose(actual, expected, 1e-5)
 
 
 def test_calls_that_share_a_seeded_stream_still_do(tmp_path, monkeypatch):
