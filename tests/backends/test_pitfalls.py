@@ -372,6 +372,9 @@ def test_gradients_are_right_custom_ones_too(backend, tmp_path, caplog):
     loaded = tcp.load(running.save(module, tmp_path / "model"), backend=backend)
     assert_close(gradients(loaded, loaded.weights), gradients(module, module.weights))
     assert "gradient" not in caplog.text
+    tcp.rewrite(tmp_path / "model", tmp_path / "once", backend=backend)
+    tcp.rewrite(tmp_path / "once", tmp_path / "undone")
+    assert_close(tf.saved_model.load(str(tmp_path / "undone"))(X), module(X))
 
 
 @every_backend

@@ -41,11 +41,12 @@ def apply_backends(plan: Plan) -> None:
         ]
     if groups:
         xla.unfuse_groups(graph_def)
+    if parts:
+        follow_into_clusters(program.meta_graph)
     if for_xla:
         library = functions_of(graph_def)
         for part, function in for_xla:
             xla.compile_function(graph_def, function, part, library, plan.settings)
-    if parts:
         follow_into_clusters(program.meta_graph)
 
 

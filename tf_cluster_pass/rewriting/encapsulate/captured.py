@@ -22,7 +22,7 @@ def follow_into_clusters(meta_graph: MetaGraphDef) -> None:
         return {n.name: name for name in map(marks.callee, calls) for n in library[name].node_def}
 
     for captured in _captured(meta_graph):
-        while holder := holders(captured.concrete_function).get(captured.name.partition(":")[0]):
+        if holder := holders(captured.concrete_function).get(captured.name.partition(":")[0]):
             captured.concrete_function = holder
 
 
