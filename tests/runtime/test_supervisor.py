@@ -96,6 +96,7 @@ def test_a_call_is_retried_on_a_new_plan_and_a_changed_variable_survives(model, 
     assert "CPU:0 ran out of memory" in caplog.text
     assert f"a float32 tensor of shape [{HUGE}]" in caplog.text
     assert "Planned:" in caplog.text and "Actual:" in caplog.text
+    assert f", for {tcp.report_of(model).inputs[0].name} [" in caplog.text
     assert tcp.report_of(model).devices[0].capacity_bytes < before.peak_bytes
     assert "CPU:1" in homes(kernels)
     # What the user held from before is still the model.

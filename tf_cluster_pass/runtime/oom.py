@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -13,13 +13,14 @@ import tensorflow as tf
 from tf_cluster_pass.device_names import parse_device
 from tf_cluster_pass.errors import ClusterPassError, DoesNotFitError, shape_text
 from tf_cluster_pass.placement.devices import find_devices
-from tf_cluster_pass.protos.report_pb2 import DeviceReport, Report
+from tf_cluster_pass.protos.report_pb2 import DeviceReport, InputReport, Report
 from tf_cluster_pass.settings import DeviceSetting, Settings
 from tf_cluster_pass.units import format_size
 
 # Parts of what the device was planned to hold. A deep cut saves retries, so it is tried first; a
 # shallow one may be all that the other devices can take up.
 _CUTS = (0.75, 0.9, 0.99)
+_MAX_INPUTS = 3  # shown
 _SOURCE = "a retry after running out of memory"
 
 _DEVICE = r"/job:[\w-]+/replica:\d+/task:\d+/device:\w+?:\d+"
@@ -36,6 +37,7 @@ class Shortage:
     real_bytes: int | None  # the device's real memory
     peak_bytes: int | None  # measured by its allocator, which only a local one tells
     doing: str
+    inputs: Sequence[InputReport]  # as planned
 
     def __str__(self) -> str:
         planned, actual = self.device, []
@@ -43,12 +45,14 @@ class Shortage:
             actual.append(f"{format_size(self.peak_bytes)} in use at most before that")
         if self.real_bytes:
             actual.append(f"the device has {format_size(self.real_bytes)} in all")
+        shapes = ", ".join(f"{i.name} {shape_text(i.shape)}" for i in self.inputs[:_MAX_INPUTS])
         return (
             f"{planned.name} ran out of memory while {self.doing}.\n"
             f"  Asked for:  {self.request}\n"
             f"  Planned:    {format_size(planned.peak_bytes)} at most (weights "
             f"{format_size(planned.weight_bytes)}), in a budget of "
-            f"{format_size(planned.capacity_bytes)} from {planned.capacity_source}\n"
+            f"{format_size(planned.capacity_bytes)} from {planned.capacity_source}"
+            f"{shapes and f', for {shapes}'}\n"
             f"  Actual:     {'; '.join(actual) or 'the device does not say'}"
         )
 
@@ -80,7 +84,8 @@ def diagnose(error: tf.errors.OpError, report: Report, doing: str) -> Shortage |
     names = (str(parse_device(name)) for name in named)
     fullest = max(report.devices, key=lambda device: device.peak_bytes)
     device = next((planned[name] for name in names if name in planned), fullest)
-    return Shortage(device, *_request(text), _real(device.name), _peak(device.name), doing)
+    real, peak = _real(device.name), _peak(device.name)
+    return Shortage(device, *_request(text), real, peak, doing, report.inputs)
 
 
 def lowered(settings: Settings, shortage: Shortage) -> Iterator[tuple[int, Settings]]:
