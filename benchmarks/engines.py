@@ -40,8 +40,7 @@ def ways_to_run(folder: Path, x: Any, scratch: Path) -> dict[str, Callable[[], C
     tensor = tf.constant(x)
 
     def signature(loaded: Any) -> Call:
-        serve = loaded.signatures["serving_default"]
-        return lambda model=loaded: serve(x=tensor)["y"].numpy()  # the model owns the variables
+        return lambda: loaded.signatures["serving_default"](x=tensor)["y"].numpy()
 
     def auto_clustering() -> Call:
         loaded = tf.saved_model.load(str(folder))

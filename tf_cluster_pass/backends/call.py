@@ -20,11 +20,18 @@ class CallBackend(Backend):
     def compile(self, cluster: ClusterGraph) -> Executable:
         session = private_session(cluster.graph_def, inter_op_parallelism_threads=-1)
         fed = [f"{name}:0" for name in cluster.inputs]
+        fetches = fetchable(session, cluster.outputs)
 
         def run(inputs: Sequence[Any]) -> Sequence[Any]:
-            return list(session.run(list(cluster.outputs), dict(zip(fed, inputs, strict=True))))
+            return list(session.run(fetches, dict(zip(fed, inputs, strict=True))))
 
         return run
+
+
+def fetchable(session: Any, names: Sequence[str]) -> list[Any]:
+    """Grappler may fuse a fetched node away, but not one that has a consumer of its own."""
+    with session.graph.as_default() as graph:
+        return [tf.identity(graph.get_tensor_by_name(name)) for name in names]
 
 
 def is_retired(op: str) -> bool:

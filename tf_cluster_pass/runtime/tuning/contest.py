@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tf_cluster_pass.backends import registry
 from tf_cluster_pass.backends.apply import apply_backends
-from tf_cluster_pass.backends.call import private_session
+from tf_cluster_pass.backends.call import fetchable, private_session
 from tf_cluster_pass.backends.review import gist
 from tf_cluster_pass.graph.build import read_program
 from tf_cluster_pass.graph.view import MAIN
@@ -106,7 +106,8 @@ def _prepare(
     sessions.callback(session.close)
     assign(session, {alone.inputs[position]: value for position, value in variables.items()})
     feeds = {f"{alone.inputs[position]}:0": value for position, value in values.items()}
-    return lambda: session.run(list(alone.outputs), feeds), engines
+    fetches = fetchable(session, alone.outputs)
+    return lambda: session.run(fetches, feeds), engines
 
 
 def assign(session: Any, values: dict[str, Any]) -> None:
