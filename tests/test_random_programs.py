@@ -98,8 +98,8 @@ def check_case(route, seed, folder):
 
 @pytest.mark.parametrize(
     ("route", "seed"),
-    [(live_function, 148)],
-    ids=["xla folds a constant on the second CPU"],
+    [(live_function, 148), (live_session, 374)],
+    ids=["xla folds a constant on the second CPU", "a read waits for a write through data"],
 )
 def test_a_case_that_the_long_mode_found(route, seed, tmp_path):
     check_case(route, seed, tmp_path)

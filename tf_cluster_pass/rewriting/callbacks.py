@@ -144,11 +144,20 @@ class CallSite:
     def _controls(self) -> list[str]:
         return [text for text in self.call.input if text.startswith("^")]
 
+    @cached_property
+    def _before_reads(self) -> list[str]:
+        """A read that waits inside the cluster may be waiting, through an input, for a write."""
+        nodes = self.function.node_def
+        if not any(node.op == "ReadVariableOp" and len(node.input) > 1 for node in nodes):
+            return self._controls
+        names = (text.lstrip("^").partition(":")[0] for text in self.call.input)
+        return [*dict.fromkeys([*self._controls, *(f"^{n}" for n in names if n in self._by_name)])]
+
     def _value(self, position: int) -> tuple[str, int]:
         attributes, text = self.graph.placeholder(position).attr, self.call.input[position]
         if not self.graph.is_variable(position):
             return text, attributes["dtype"].type
-        read = self._add(f"{READ}{position}", "ReadVariableOp", [text, *self._controls])
+        read = self._add(f"{READ}{position}", "ReadVariableOp", [text, *self._before_reads])
         read.attr["dtype"].type = attributes[VARIABLE_DTYPE].type
         return self._output(read, "value"), read.attr["dtype"].type
 
