@@ -25,7 +25,7 @@ class Mixed(tf.Module):
 
     def apply(self, x):
         self.calls.assign_add(1)
-        x = tf.reshape(tf.tanh(tf.nn.conv2d(x, self.filters, 1, "SAME")), [-1, 12])
+        x = tf.reshape(tf.nn.silu(tf.nn.conv2d(x, self.filters, 1, "SAME")), [-1, 12])
         step = lambda i, h: (i + 1, tf.tanh(h @ self.kernel / 4))  # noqa: E731
         return tf.while_loop(lambda i, _: i < 3, step, (0, x))[1] * 2
 

@@ -102,7 +102,10 @@ class Rehearsal:
     def open(self, backends: Mapping[int, str]) -> Iterator[Runner]:
         """`backends` is by cluster id. TensorFlow runs the other clusters."""
         meta_graph, plan = self._variant(backends), self._plan
-        engines = swap_in(meta_graph.graph_def, plan.settings, is_quiet=True)
+        is_loaded = self._model is not None  # a saved gradient may name a cluster's function
+        engines = swap_in(
+            meta_graph.graph_def, plan.settings, is_differentiable=is_loaded, is_quiet=True
+        )
         with self._open(meta_graph) as runner:
             yield runner
         engines.close()
