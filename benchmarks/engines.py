@@ -96,8 +96,8 @@ def measure(folder: Path, seconds: float) -> dict[str, float]:
     os.environ["TF_XLA_FLAGS"] = "--tf_xla_cpu_global_jit"  # lets set_jit reach the CPU
     import numpy as np
 
-    from tf_cluster_pass.runtime import compare
-    from tf_cluster_pass.runtime.timing import latencies
+    from tf_cluster_pass.runtime.sample_runs.timing import latencies
+    from tf_cluster_pass.runtime.verifying import compare
 
     calls: dict[str, Call] = {}
     with tempfile.TemporaryDirectory() as scratch:

@@ -18,8 +18,8 @@ _NAMES_BY_MODULE = {
         ShapeMismatchError UnsupportedGraphError WorkerError""",
     "protos.config_pb2": "Config",
     "reporting": "Report",
-    "runtime.live": "disable enable is_enabled reports update_config",
-    "runtime.loader": "load report_of",
+    "runtime.grappler.live": "disable enable is_enabled reports update_config",
+    "runtime.loading.loader": "load report_of",
     "runtime.ngraph": """get_backend get_disabled_ops is_logging_placement list_backends
         set_backend set_disabled_ops start_logging_placement stop_logging_placement""",
 }

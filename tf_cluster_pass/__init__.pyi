@@ -26,14 +26,14 @@ from tf_cluster_pass.errors import (
 )
 from tf_cluster_pass.protos.config_pb2 import Config as Config
 from tf_cluster_pass.protos.report_pb2 import Report as Report
-from tf_cluster_pass.runtime.live import (
+from tf_cluster_pass.runtime.grappler.live import (
     disable as disable,
     enable as enable,
     is_enabled as is_enabled,
     reports as reports,
     update_config as update_config,
 )
-from tf_cluster_pass.runtime.loader import load as load, report_of as report_of
+from tf_cluster_pass.runtime.loading.loader import load as load, report_of as report_of
 from tf_cluster_pass.runtime.ngraph import (
     get_backend as get_backend,
     get_disabled_ops as get_disabled_ops,

@@ -27,11 +27,11 @@ from tf_cluster_pass.reporting import outputs
 from tf_cluster_pass.reporting.explain.explain import explain_nodes
 from tf_cluster_pass.reporting.summary import summary
 from tf_cluster_pass.runtime.bench import Bench, bench as bench_model
-from tf_cluster_pass.runtime.engines import process_model
+from tf_cluster_pass.runtime.distributed.workers import connect
 from tf_cluster_pass.runtime.ngraph import resolve_settings
-from tf_cluster_pass.runtime.verification import Verification
-from tf_cluster_pass.runtime.verify import verify as verify_models
-from tf_cluster_pass.runtime.workers import connect
+from tf_cluster_pass.runtime.offloading.engines import process_model
+from tf_cluster_pass.runtime.verifying.verification import Verification
+from tf_cluster_pass.runtime.verifying.verify import verify as verify_models
 from tf_cluster_pass.tf_internals import GraphDef
 
 __all__ = [

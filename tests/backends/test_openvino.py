@@ -23,7 +23,7 @@ from tests.support.engines import (
 from tests.support.live import run_code
 from tf_cluster_pass.backends import openvino_ops, registry
 from tf_cluster_pass.backends.nan_sources import nan_sources
-from tf_cluster_pass.runtime import engine_swap
+from tf_cluster_pass.runtime.offloading import engine_swap
 
 pytestmark = needs_openvino
 raw = tf.raw_ops

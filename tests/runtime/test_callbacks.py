@@ -7,7 +7,7 @@ from ctypes import c_void_p
 
 import pytest
 
-from tf_cluster_pass.runtime import callbacks
+from tf_cluster_pass.runtime.grappler import callbacks
 
 
 def counting_callback(argument_count):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tf_cluster_pass.runtime.compare import PLAIN_TOLERANCE, difference
+from tf_cluster_pass.runtime.verifying.compare import PLAIN_TOLERANCE, difference
 
 NAN, INF = np.nan, np.inf
 

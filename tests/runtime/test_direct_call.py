@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from tests.support import running
 from tests.support.engines import assert_close, values
-from tf_cluster_pass.runtime.direct_call import shorten_calls
+from tf_cluster_pass.runtime.offloading.direct_call import shorten_calls
 
 A, B = tf.constant(values(2, 3)), tf.constant(values(2, 3, seed=1))
 

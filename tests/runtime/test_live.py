@@ -18,8 +18,8 @@ from tests.support.live import (
     tags_of,
     warnings_in,
 )
-from tf_cluster_pass.runtime import live, live_graph
-from tf_cluster_pass.runtime.live_pause import paused
+from tf_cluster_pass.runtime.grappler import live, live_graph
+from tf_cluster_pass.runtime.grappler.live_pause import paused
 
 tf1 = tf.compat.v1
 X = np.linspace(-1, 1, 12, dtype=np.float32).reshape(3, 4)

@@ -15,7 +15,7 @@ from tests.support.live import (
     warnings_in,
 )
 from tf_cluster_pass.graph.read import read_graph
-from tf_cluster_pass.runtime import live_devices
+from tf_cluster_pass.runtime.grappler import live_devices
 from tf_cluster_pass.settings import Settings
 
 tf1 = tf.compat.v1

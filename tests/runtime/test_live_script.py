@@ -92,7 +92,7 @@ def test_importing_changes_nothing_and_enabling_does_not_start_the_runtime():
     done = run_code("""
         import tensorflow as tf
         from tf_cluster_pass import *
-        from tf_cluster_pass.runtime.native import Grappler
+        from tf_cluster_pass.runtime.grappler.native import Grappler
 
         assert not is_enabled() and not Grappler().has_plugin("CPU")
         enable(strategy="balance", disabled_ops="Cos")

@@ -6,7 +6,10 @@ PRELUDE = """
     import os, signal, sys, threading, time
     import tensorflow as tf
     import tf_cluster_pass as tcp
-    from tf_cluster_pass.runtime import live, live_graph, native, plugin
+    from tf_cluster_pass.runtime.grappler import live
+    from tf_cluster_pass.runtime.grappler import live_graph
+    from tf_cluster_pass.runtime.grappler import native
+    from tf_cluster_pass.runtime.grappler import plugin
 
     def new_function(length=1):
         def chain(x):

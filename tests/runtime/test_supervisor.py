@@ -9,7 +9,7 @@ import tensorflow as tf
 import tf_cluster_pass as tcp
 from tests.support import running
 from tests.support.running import homes
-from tf_cluster_pass.runtime.layout import Layout
+from tf_cluster_pass.runtime.loading.layout import Layout
 
 X = running.batch(64)
 WEIGHTS = running.kernels(4, 64)

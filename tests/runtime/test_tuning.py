@@ -9,7 +9,8 @@ from tests.support import running
 from tests.support.engines import assert_close, clusters_of, needs_openvino, runners_of, values
 from tests.support.live import executed_nodes, fresh_state  # noqa: F401
 from tf_cluster_pass.config.resolve import resolve
-from tf_cluster_pass.runtime import bench, timing
+from tf_cluster_pass.runtime import bench
+from tf_cluster_pass.runtime.sample_runs import timing
 from tf_cluster_pass.runtime.tuning import contest, tuner
 
 pytestmark = needs_openvino

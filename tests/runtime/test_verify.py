@@ -10,7 +10,7 @@ from tests.support import public_data, running
 from tests.support.running import TWO_CPUS, tf1
 from tf_cluster_pass import attributes
 from tf_cluster_pass.rewriting.rehearsal import nodes_of
-from tf_cluster_pass.runtime import verify as verify_module
+from tf_cluster_pass.runtime.verifying import verify as verify_module
 
 
 @pytest.fixture(scope="module")

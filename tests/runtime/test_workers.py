@@ -14,7 +14,7 @@ import pytest
 import tf_cluster_pass as tcp
 from tests.support import running
 from tests.support.cluster_client import CAP_MIB, LAYERS, WIDTH, WORKERS, listening_hosts
-from tf_cluster_pass.runtime import workers
+from tf_cluster_pass.runtime.distributed import workers
 from tf_cluster_pass.settings import Settings
 
 pytestmark = pytest.mark.skipif(
@@ -27,7 +27,7 @@ CAPPED = {"TF_CPU_ALLOCATOR_USE_BFC": "true", "TF_CPU_BFC_MEM_LIMIT_IN_MB": str(
 # Any tf.distribute.Server will do as a worker. This one is only kept to loopback.
 STOCK_SERVER = """
 import sys, tensorflow as tf
-from tf_cluster_pass.runtime import sockets
+from tf_cluster_pass.runtime.distributed import sockets
 addresses = sys.argv[1].split(",")
 server = tf.distribute.Server({"worker": addresses}, task_index=1, start=False)
 sockets.confine(*sockets.split_address(addresses[1]))

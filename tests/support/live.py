@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 import tensorflow as tf
 
-from tf_cluster_pass.runtime import live, ngraph
+from tf_cluster_pass.runtime import ngraph
+from tf_cluster_pass.runtime.grappler import live
 from tf_cluster_pass.tf_internals import eager_context
 
 ROOT = Path(__file__).parents[2]

@@ -77,7 +77,9 @@ def bench(**flags: Any) -> int:
 
 
 def worker(task: str | None, address: str | None, memory: str | None, **flags: Any) -> int:
-    from tf_cluster_pass.runtime import workers  # it caps the allocator before TensorFlow starts
+    from tf_cluster_pass.runtime.distributed import (
+        workers,  # it caps the allocator before TensorFlow starts
+    )
 
     with values.about("Bad value for --memory"):
         cap = None if memory is None else parse_size(memory)
@@ -87,7 +89,7 @@ def worker(task: str | None, address: str | None, memory: str | None, **flags: A
 
 
 def run(script: list[str], module: list[str] | None, **flags: Any) -> int:
-    from tf_cluster_pass.runtime.script import run_script
+    from tf_cluster_pass.runtime.grappler.script import run_script
 
     words = [*(module or []), *script]
     target, *arguments = words[1:] if words[0] == "--" and words[1:] else words

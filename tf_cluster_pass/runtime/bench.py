@@ -16,14 +16,21 @@ from tf_cluster_pass.graph.build import read_program
 from tf_cluster_pass.reporting.text import duration, table
 from tf_cluster_pass.rewriting import rehearsal
 from tf_cluster_pass.rewriting.encapsulate import cluster_backends, expand_clusters
-from tf_cluster_pass.runtime import compare, visible, workers
-from tf_cluster_pass.runtime.engines import process_model, swap_in_engines
-from tf_cluster_pass.runtime.examples import Array
-from tf_cluster_pass.runtime.execute import RUN_ERRORS, copy_of
-from tf_cluster_pass.runtime.live_pause import paused
-from tf_cluster_pass.runtime.timing import latencies, timed
-from tf_cluster_pass.runtime.trials import reason
-from tf_cluster_pass.runtime.workload import Example, find_example, harmless_entries, open_model_for
+from tf_cluster_pass.runtime.distributed import workers
+from tf_cluster_pass.runtime.grappler.live_pause import paused
+from tf_cluster_pass.runtime.offloading.engines import process_model, swap_in_engines
+from tf_cluster_pass.runtime.sample_runs import visible
+from tf_cluster_pass.runtime.sample_runs.examples import Array
+from tf_cluster_pass.runtime.sample_runs.execute import RUN_ERRORS, copy_of
+from tf_cluster_pass.runtime.sample_runs.timing import latencies, timed
+from tf_cluster_pass.runtime.sample_runs.workload import (
+    Example,
+    find_example,
+    harmless_entries,
+    open_model_for,
+)
+from tf_cluster_pass.runtime.verifying import compare
+from tf_cluster_pass.runtime.verifying.trials import reason
 from tf_cluster_pass.settings import Settings
 
 STOCK = "stock"

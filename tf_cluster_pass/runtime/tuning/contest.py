@@ -20,10 +20,10 @@ from tf_cluster_pass.planning import Cluster, Plan
 from tf_cluster_pass.protos.report_pb2 import Timing
 from tf_cluster_pass.rewriting.sandbox import make_variable
 from tf_cluster_pass.rewriting.standalone import VARIABLE_DTYPE, Standalone
-from tf_cluster_pass.runtime.engine_runner import mismatch
-from tf_cluster_pass.runtime.engine_swap import Engines, swap_in
-from tf_cluster_pass.runtime.execute import RUN_ERRORS
-from tf_cluster_pass.runtime.timing import latencies, timed
+from tf_cluster_pass.runtime.offloading.engine_runner import mismatch
+from tf_cluster_pass.runtime.offloading.engine_swap import Engines, swap_in
+from tf_cluster_pass.runtime.sample_runs.execute import RUN_ERRORS
+from tf_cluster_pass.runtime.sample_runs.timing import latencies, timed
 from tf_cluster_pass.settings import Settings
 from tf_cluster_pass.tf_internals import MetaGraphDef
 

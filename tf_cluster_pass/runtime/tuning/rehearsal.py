@@ -30,16 +30,16 @@ from tf_cluster_pass.planning import Cluster, Plan
 from tf_cluster_pass.rewriting import rehearsal, sandbox
 from tf_cluster_pass.rewriting.callbacks import call_sites
 from tf_cluster_pass.rewriting.devices import apply_devices
-from tf_cluster_pass.runtime import visible
-from tf_cluster_pass.runtime.engine_swap import swap_in
-from tf_cluster_pass.runtime.execute import Entry, Runner, SessionRunner
-from tf_cluster_pass.runtime.tuning.contest import Sample, assign
-from tf_cluster_pass.runtime.workload import (
+from tf_cluster_pass.runtime.offloading.engine_swap import swap_in
+from tf_cluster_pass.runtime.sample_runs import visible
+from tf_cluster_pass.runtime.sample_runs.execute import Entry, Runner, SessionRunner
+from tf_cluster_pass.runtime.sample_runs.workload import (
     Example,
     find_example,
     harmless_entries,
     open_model_for,
 )
+from tf_cluster_pass.runtime.tuning.contest import Sample, assign
 from tf_cluster_pass.tf_internals import MetaGraphDef, SavedModel, script_ops
 
 _FIRST_CPU = "/device:CPU:0"

@@ -19,7 +19,7 @@ from typing import Any
 
 from tf_cluster_pass.errors import BadInputError
 from tf_cluster_pass.formats.disk import explained
-from tf_cluster_pass.runtime import live
+from tf_cluster_pass.runtime.grappler import live
 
 _TENSORFLOW = "tensorflow"
 

@@ -21,9 +21,9 @@ from tf_cluster_pass.graph.program import Program
 from tf_cluster_pass.graph.view import Graph, Tensor
 from tf_cluster_pass.rewriting.encapsulate import cluster_backends, expand_clusters
 from tf_cluster_pass.rewriting.inline import inline_calls
-from tf_cluster_pass.runtime.execute import RUN_ERRORS, copy_of
-from tf_cluster_pass.runtime.restore import checkpoint_in, checkpoint_objects, is_same_value
-from tf_cluster_pass.runtime.uses import uses_of
+from tf_cluster_pass.runtime.loading.restore import checkpoint_in, checkpoint_objects, is_same_value
+from tf_cluster_pass.runtime.sample_runs.execute import RUN_ERRORS, copy_of
+from tf_cluster_pass.runtime.sample_runs.uses import uses_of
 from tf_cluster_pass.settings import Settings
 from tf_cluster_pass.tf_internals import MetaGraphDef, NodeDef
 

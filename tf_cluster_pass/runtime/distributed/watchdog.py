@@ -19,7 +19,7 @@ from typing import TypeVar
 import tensorflow as tf
 
 from tf_cluster_pass.errors import WorkerError
-from tf_cluster_pass.runtime import sockets
+from tf_cluster_pass.runtime.distributed import sockets
 from tf_cluster_pass.tf_internals import eager_context
 
 _Result = TypeVar("_Result")

@@ -21,9 +21,9 @@ import tensorflow as tf
 from tf_cluster_pass.errors import UnsupportedGraphError
 from tf_cluster_pass.formats.model import Model
 from tf_cluster_pass.graph.program import Program
-from tf_cluster_pass.runtime.entries import Entry, halves
-from tf_cluster_pass.runtime.examples import Array, example_families
-from tf_cluster_pass.runtime.execute import (
+from tf_cluster_pass.runtime.sample_runs.entries import Entry, halves
+from tf_cluster_pass.runtime.sample_runs.examples import Array, example_families
+from tf_cluster_pass.runtime.sample_runs.execute import (
     RUN_ERRORS,
     Runner,
     SessionRunner,

@@ -20,13 +20,13 @@ from absl import logging
 
 from tf_cluster_pass.errors import DoesNotFitError
 from tf_cluster_pass.formats.model import Model
-from tf_cluster_pass.runtime import oom
-from tf_cluster_pass.runtime.engine_swap import Engines
-from tf_cluster_pass.runtime.layout import Layout, has_assets, keep_until_exit
-from tf_cluster_pass.runtime.objects import Objects, lasting_effects, objects_of
-from tf_cluster_pass.runtime.restore import checkpoint_in
-from tf_cluster_pass.runtime.watchdog import Watchdog
-from tf_cluster_pass.runtime.workers import connected_workers
+from tf_cluster_pass.runtime.distributed.watchdog import Watchdog
+from tf_cluster_pass.runtime.distributed.workers import connected_workers
+from tf_cluster_pass.runtime.loading import oom
+from tf_cluster_pass.runtime.loading.layout import Layout, has_assets, keep_until_exit
+from tf_cluster_pass.runtime.loading.objects import Objects, lasting_effects, objects_of
+from tf_cluster_pass.runtime.loading.restore import checkpoint_in
+from tf_cluster_pass.runtime.offloading.engine_swap import Engines
 from tf_cluster_pass.settings import Settings
 from tf_cluster_pass.tf_internals import tape
 from tf_cluster_pass.units import format_size

@@ -18,12 +18,12 @@ from tf_cluster_pass.formats.write import staged
 from tf_cluster_pass.protos.report_pb2 import Report
 from tf_cluster_pass.rewriting import rehearsal
 from tf_cluster_pass.rewriting.encapsulate import cluster_backends
-from tf_cluster_pass.runtime.direct_call import shorten_calls
-from tf_cluster_pass.runtime.engine_swap import Engines
-from tf_cluster_pass.runtime.engines import process_model, swap_in_engines
-from tf_cluster_pass.runtime.execute import copy_of
-from tf_cluster_pass.runtime.live_pause import paused
-from tf_cluster_pass.runtime.restore import load_in_place
+from tf_cluster_pass.runtime.grappler.live_pause import paused
+from tf_cluster_pass.runtime.loading.restore import load_in_place
+from tf_cluster_pass.runtime.offloading.direct_call import shorten_calls
+from tf_cluster_pass.runtime.offloading.engine_swap import Engines
+from tf_cluster_pass.runtime.offloading.engines import process_model, swap_in_engines
+from tf_cluster_pass.runtime.sample_runs.execute import copy_of
 from tf_cluster_pass.settings import DeviceSetting, Settings
 
 # Any graph that a user traces may come to hold an asset's path, so these stay until the end.

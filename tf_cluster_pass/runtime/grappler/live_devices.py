@@ -20,7 +20,7 @@ from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.kinds import RESOURCE, Kind
 from tf_cluster_pass.graph.view import Graph
 from tf_cluster_pass.placement.devices import HOST, find_devices
-from tf_cluster_pass.runtime.plugin import DEVICE_TYPES
+from tf_cluster_pass.runtime.grappler.plugin import DEVICE_TYPES
 from tf_cluster_pass.settings import DeviceSetting, Settings
 
 

@@ -23,11 +23,11 @@ from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.interface import tensor_names
 from tf_cluster_pass.graph.read import functions_of, read_graph
 from tf_cluster_pass.rewriting.rehearsal import named_devices, nodes_of, rename_devices
-from tf_cluster_pass.runtime import visible
-from tf_cluster_pass.runtime.entries import Entry, entries_of, initialisers
-from tf_cluster_pass.runtime.examples import Array
-from tf_cluster_pass.runtime.live_pause import paused
-from tf_cluster_pass.runtime.restore import load_in_place
+from tf_cluster_pass.runtime.grappler.live_pause import paused
+from tf_cluster_pass.runtime.loading.restore import load_in_place
+from tf_cluster_pass.runtime.sample_runs import visible
+from tf_cluster_pass.runtime.sample_runs.entries import Entry, entries_of, initialisers
+from tf_cluster_pass.runtime.sample_runs.examples import Array
 from tf_cluster_pass.tf_internals import ConfigProto, MetaGraphDef, loader_impl
 
 __all__ = ["RUN_ERRORS", "Entry", "Runner", "entries_of", "open_loaded", "open_session"]

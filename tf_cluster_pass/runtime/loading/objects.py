@@ -17,7 +17,7 @@ import tensorflow as tf
 from tf_cluster_pass.graph.calls import functions_named, is_call
 from tf_cluster_pass.graph.kinds import Kind, KindTable
 from tf_cluster_pass.graph.read import functions_of
-from tf_cluster_pass.runtime.restore import checkpoint_keys, is_same_value, overwrite
+from tf_cluster_pass.runtime.loading.restore import checkpoint_keys, is_same_value, overwrite
 
 ObjectPath = tuple[str, ...]
 

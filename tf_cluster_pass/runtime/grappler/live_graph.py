@@ -22,9 +22,9 @@ from tf_cluster_pass.graph.view import Graph, Tensor
 from tf_cluster_pass.protos.report_pb2 import Report
 from tf_cluster_pass.rewriting.failing import make_fail
 from tf_cluster_pass.rewriting.loosen import devices_loosened
-from tf_cluster_pass.runtime import live_devices
-from tf_cluster_pass.runtime.engines import process_live
-from tf_cluster_pass.runtime.plugin import Item
+from tf_cluster_pass.runtime.grappler import live_devices
+from tf_cluster_pass.runtime.grappler.plugin import Item
+from tf_cluster_pass.runtime.offloading.engines import process_live
 from tf_cluster_pass.settings import Settings
 from tf_cluster_pass.tf_internals import GraphDef, MetaGraphDef
 

@@ -25,7 +25,7 @@ from tf_cluster_pass.placement.host_memory import (
     Memory,
     file_limits,
 )
-from tf_cluster_pass.runtime.watchdog import Worker
+from tf_cluster_pass.runtime.distributed.watchdog import Worker
 
 _PUBLISHED = "ram://tf_cluster_pass_memory.json"
 # Matched on the worker, so that nothing else of its environment leaves it.

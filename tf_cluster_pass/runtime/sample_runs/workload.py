@@ -13,8 +13,8 @@ from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.kinds import Kind
 from tf_cluster_pass.graph.program import Program
 from tf_cluster_pass.graph.reach import needed
-from tf_cluster_pass.runtime.examples import VARIANTS, Array, example_inputs
-from tf_cluster_pass.runtime.execute import (
+from tf_cluster_pass.runtime.sample_runs.examples import VARIANTS, Array, example_inputs
+from tf_cluster_pass.runtime.sample_runs.execute import (
     RUN_ERRORS,
     Entry,
     Runner,
@@ -22,7 +22,7 @@ from tf_cluster_pass.runtime.execute import (
     open_loaded,
     open_session,
 )
-from tf_cluster_pass.runtime.trials import reason
+from tf_cluster_pass.runtime.verifying.trials import reason
 from tf_cluster_pass.settings import Settings
 
 _OUTSIDE_PREFIXES = (

@@ -14,7 +14,7 @@ from ctypes import POINTER, addressof, byref, c_bool, c_char_p, c_int, c_int32, 
 from pathlib import Path
 from typing import Any
 
-from tf_cluster_pass.runtime.callbacks import keep_forever
+from tf_cluster_pass.runtime.grappler.callbacks import keep_forever
 
 _LIBRARY = "libtensorflow_cc.so.2"
 _ABORTED = 10  # to Grappler: "nothing to do". Any other failure is logged as an error.

@@ -25,15 +25,17 @@ from tf_cluster_pass.graph.build import read_program
 from tf_cluster_pass.graph.program import Program
 from tf_cluster_pass.rewriting import rehearsal
 from tf_cluster_pass.rewriting.encapsulate import cluster_backends
-from tf_cluster_pass.runtime import compare, visible, workers
-from tf_cluster_pass.runtime.culprit import find_culprit
-from tf_cluster_pass.runtime.engines import swap_in_engines
-from tf_cluster_pass.runtime.entries import Entry, entries_of
-from tf_cluster_pass.runtime.examples import Array, names_of_input
-from tf_cluster_pass.runtime.execute import checkpoint_beside, copy_of
-from tf_cluster_pass.runtime.trials import Outcome, Trial, record, replay
-from tf_cluster_pass.runtime.verification import OutputResult, Verification
-from tf_cluster_pass.runtime.watchdog import Watchdog
+from tf_cluster_pass.runtime.distributed import workers
+from tf_cluster_pass.runtime.distributed.watchdog import Watchdog
+from tf_cluster_pass.runtime.offloading.engines import swap_in_engines
+from tf_cluster_pass.runtime.sample_runs import visible
+from tf_cluster_pass.runtime.sample_runs.entries import Entry, entries_of
+from tf_cluster_pass.runtime.sample_runs.examples import Array, names_of_input
+from tf_cluster_pass.runtime.sample_runs.execute import checkpoint_beside, copy_of
+from tf_cluster_pass.runtime.verifying import compare
+from tf_cluster_pass.runtime.verifying.culprit import find_culprit
+from tf_cluster_pass.runtime.verifying.trials import Outcome, Trial, record, replay
+from tf_cluster_pass.runtime.verifying.verification import OutputResult, Verification
 from tf_cluster_pass.settings import Settings
 
 _MAX_NOTED = 5

@@ -14,7 +14,7 @@ import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
-from tf_cluster_pass.runtime.uses import Use
+from tf_cluster_pass.runtime.sample_runs.uses import Use
 
 _WORDS = (b"the", b"a", b"of", b"and", b"one", b"two", b"cat", b"dog")
 _IMAGE_SIDE = 32

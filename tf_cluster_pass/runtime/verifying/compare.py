@@ -18,7 +18,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_cluster_pass.errors import shape_text
-from tf_cluster_pass.runtime.examples import Array
+from tf_cluster_pass.runtime.sample_runs.examples import Array
 
 PLAIN_TOLERANCE = 1e-4  # TensorFlow fuses ops and orders sums differently in a split graph
 COMPILED_TOLERANCE = 1e-3

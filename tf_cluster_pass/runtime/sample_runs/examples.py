@@ -20,8 +20,8 @@ import tensorflow as tf
 from tf_cluster_pass.errors import BadInputError, ShapeMismatchError, UnsupportedGraphError
 from tf_cluster_pass.graph.program import Program, Step
 from tf_cluster_pass.graph.view import Graph, Tensor
-from tf_cluster_pass.runtime.example_strings import example_strings
-from tf_cluster_pass.runtime.uses import Use, uses_of
+from tf_cluster_pass.runtime.sample_runs.example_strings import example_strings
+from tf_cluster_pass.runtime.sample_runs.uses import Use, uses_of
 from tf_cluster_pass.settings import Settings
 
 Array: TypeAlias = npt.NDArray[Any]

@@ -25,9 +25,9 @@ from tf_cluster_pass.backends.registry import engines_for
 from tf_cluster_pass.errors import BadInputError, DoesNotFitError
 from tf_cluster_pass.formats.config_file import read_config
 from tf_cluster_pass.runtime import ngraph
-from tf_cluster_pass.runtime.live_pause import is_paused, paused
-from tf_cluster_pass.runtime.native import UnavailableError
-from tf_cluster_pass.runtime.plugin import Item, Plugin
+from tf_cluster_pass.runtime.grappler.live_pause import is_paused, paused
+from tf_cluster_pass.runtime.grappler.native import UnavailableError
+from tf_cluster_pass.runtime.grappler.plugin import Item, Plugin
 
 if TYPE_CHECKING:
     from tf_cluster_pass.protos.report_pb2 import Report
@@ -68,7 +68,7 @@ def enable(config: Any = None, **options: Any) -> AbstractContextManager[None]:
     options = lasting_options(config, **options)
     engines_for(ngraph.resolve_settings(**options).backend)
     # Now, so that the user's first call does not wait for it.
-    importlib.import_module("tf_cluster_pass.runtime.live_graph")
+    importlib.import_module("tf_cluster_pass.runtime.grappler.live_graph")
     switch_on(options)
     return restore
 
@@ -163,7 +163,7 @@ def _register() -> bool:
 
 def _rewrite(item: Item) -> bytes | None:
     """The graph to run in place of the item's, if any. The plugin warns of what this raises."""
-    from tf_cluster_pass.runtime import live_graph
+    from tf_cluster_pass.runtime.grappler import live_graph
 
     try:
         settings = ngraph.resolve_settings(**ngraph.live_options())

@@ -15,10 +15,11 @@ from tf_cluster_pass.formats.disk import AnyPath
 from tf_cluster_pass.formats.model import Model, open_model
 from tf_cluster_pass.protos.report_pb2 import Report
 from tf_cluster_pass.rewriting import rehearsal
-from tf_cluster_pass.runtime import visible, workers
-from tf_cluster_pass.runtime.layout import Layout
+from tf_cluster_pass.runtime.distributed import workers
+from tf_cluster_pass.runtime.loading.layout import Layout
+from tf_cluster_pass.runtime.loading.supervisor import Supervisor, supervisor_of
 from tf_cluster_pass.runtime.ngraph import resolve_settings
-from tf_cluster_pass.runtime.supervisor import Supervisor, supervisor_of
+from tf_cluster_pass.runtime.sample_runs import visible
 from tf_cluster_pass.settings import Settings
 
 # Giving one of these asks for a new placement of a rewritten model.

@@ -29,7 +29,7 @@ from tf_cluster_pass.backends.interface import ClusterGraph, Executable
 from tf_cluster_pass.backends.review import gist
 from tf_cluster_pass.rewriting.callbacks import Arguments
 from tf_cluster_pass.rewriting.standalone import Standalone
-from tf_cluster_pass.runtime import compare
+from tf_cluster_pass.runtime.verifying import compare
 from tf_cluster_pass.settings import Settings
 
 Array = Any

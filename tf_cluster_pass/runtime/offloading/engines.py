@@ -9,7 +9,7 @@ from tf_cluster_pass import attributes, pipeline
 from tf_cluster_pass.backends import registry
 from tf_cluster_pass.formats.model import Model
 from tf_cluster_pass.rewriting.encapsulate.marks import is_cluster_call
-from tf_cluster_pass.runtime.engine_swap import Engines, starts, swap_in
+from tf_cluster_pass.runtime.offloading.engine_swap import Engines, starts, swap_in
 from tf_cluster_pass.runtime.tuning import tune
 from tf_cluster_pass.settings import Settings
 from tf_cluster_pass.tf_internals import MetaGraphDef

@@ -21,9 +21,9 @@ from tf_cluster_pass import progress
 from tf_cluster_pass.errors import BadInputError, UnsupportedGraphError, did_you_mean
 from tf_cluster_pass.placement.devices import set_remote_devices
 from tf_cluster_pass.placement.host_memory import ALLOCATOR_CAP, ALLOCATOR_SWITCH
-from tf_cluster_pass.runtime import sockets, worker_memory
-from tf_cluster_pass.runtime.live_pause import paused
-from tf_cluster_pass.runtime.watchdog import Watchdog, Worker
+from tf_cluster_pass.runtime.distributed import sockets, worker_memory
+from tf_cluster_pass.runtime.distributed.watchdog import Watchdog, Worker
+from tf_cluster_pass.runtime.grappler.live_pause import paused
 from tf_cluster_pass.settings import Settings
 from tf_cluster_pass.tf_internals import eager_context
 

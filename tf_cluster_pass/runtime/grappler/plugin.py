@@ -24,7 +24,7 @@ from typing import Any, TypeGuard
 from absl import logging
 
 from tf_cluster_pass.errors import ClusterPassError
-from tf_cluster_pass.runtime import callbacks, native
+from tf_cluster_pass.runtime.grappler import callbacks, native
 
 DEVICE_TYPES = ("CPU", "GPU")
 

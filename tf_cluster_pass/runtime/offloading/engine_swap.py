@@ -17,9 +17,9 @@ from tf_cluster_pass.errors import ClusterPassError
 from tf_cluster_pass.rewriting import callbacks
 from tf_cluster_pass.rewriting.encapsulate.expand import drop_uncalled
 from tf_cluster_pass.rewriting.encapsulate.marks import is_guarded_call
-from tf_cluster_pass.runtime import engine_gradient  # noqa: F401  # registers itself
-from tf_cluster_pass.runtime.engine_runner import EngineRunner
-from tf_cluster_pass.runtime.live_pause import paused
+from tf_cluster_pass.runtime.grappler.live_pause import paused
+from tf_cluster_pass.runtime.offloading import engine_gradient  # noqa: F401  # registers itself
+from tf_cluster_pass.runtime.offloading.engine_runner import EngineRunner
 from tf_cluster_pass.settings import Settings
 from tf_cluster_pass.tf_internals import GraphDef, script_ops
 

@@ -1,0 +1,1 @@
+"""Workers: starting them, connecting to them, and noticing when one dies."""

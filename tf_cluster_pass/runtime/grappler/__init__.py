@@ -1,0 +1,1 @@
+"""The live pass: a Grappler plugin, and what it does with each graph."""

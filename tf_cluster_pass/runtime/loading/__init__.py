@@ -1,0 +1,1 @@
+"""`tcp.load`, and its recovery when a device runs out of memory."""

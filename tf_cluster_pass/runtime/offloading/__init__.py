@@ -1,0 +1,1 @@
+"""Hands clusters to engines that run outside of TensorFlow."""

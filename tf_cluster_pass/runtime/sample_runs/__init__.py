@@ -1,0 +1,1 @@
+"""Runs any model on example inputs, for `verify`, `bench` and "auto"."""

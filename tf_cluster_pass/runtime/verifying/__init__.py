@@ -1,0 +1,1 @@
+"""`verify`: runs a model and its rewritten copy, and compares."""
