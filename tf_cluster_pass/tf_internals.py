@@ -15,7 +15,6 @@ from tensorflow.core.protobuf.fingerprint_pb2 import FingerprintDef
 from tensorflow.core.protobuf.meta_graph_pb2 import (
     AssetFileDef,
     MetaGraphDef,
-    SignatureDef,
     TensorInfo,
 )
 from tensorflow.core.protobuf.queue_runner_pb2 import QueueRunnerDef
@@ -26,18 +25,15 @@ from tensorflow.core.util.event_pb2 import Event
 from tensorflow.python.client import device_lib, pywrap_tf_session
 from tensorflow.python.eager import context as eager_context, record as tape, wrap_function
 from tensorflow.python.framework import (
-    function_def_to_graph,
     kernels,
     op_def_registry,
-    ops as framework_ops,
 )
 from tensorflow.python.grappler import (
     cluster as grappler_cluster,
     item as grappler_item,
-    tf_optimizer,
 )
 from tensorflow.python.ops import script_ops
-from tensorflow.python.saved_model import load as saved_model_load, loader_impl, pywrap_saved_model
+from tensorflow.python.saved_model import loader_impl, pywrap_saved_model
 
 __all__ = [
     "AssetFileDef",
@@ -56,7 +52,6 @@ __all__ = [
     "QueueRunnerDef",
     "RewriterConfig",
     "SavedModel",
-    "SignatureDef",
     "TensorInfo",
     "TensorProto",
     "TensorShapeProto",
@@ -65,8 +60,6 @@ __all__ = [
     "WhileContextDef",
     "device_lib",
     "eager_context",
-    "framework_ops",
-    "function_def_to_graph",
     "grappler_cluster",
     "grappler_item",
     "kernels",
@@ -74,10 +67,8 @@ __all__ = [
     "op_def_registry",
     "pywrap_saved_model",
     "pywrap_tf_session",
-    "saved_model_load",
     "script_ops",
     "tape",
-    "tf_optimizer",
     "types_pb2",
     "wrap_function",
 ]

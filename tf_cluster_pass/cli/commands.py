@@ -11,8 +11,8 @@ from tf_cluster_pass.cli.terminal import show
 from tf_cluster_pass.config import values
 from tf_cluster_pass.errors import DoesNotFitError
 from tf_cluster_pass.reporting.summary import device_list, summary
-from tf_cluster_pass.reporting.text import printable
 from tf_cluster_pass.runtime.ngraph import resolve_settings
+from tf_cluster_pass.text import printable
 from tf_cluster_pass.units import parse_size
 
 DONE = 0

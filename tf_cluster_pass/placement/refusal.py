@@ -19,6 +19,7 @@ from tf_cluster_pass.placement.fitting import Attempt, Fitter
 from tf_cluster_pass.placement.search.problem import DoesNotFit, Proof
 from tf_cluster_pass.placement.sites import Sites
 from tf_cluster_pass.settings import Settings, Share
+from tf_cluster_pass.text import counted
 from tf_cluster_pass.units import format_size, parse_size
 
 _HEADLINES = {
@@ -147,7 +148,7 @@ class Refusal:
         listed = self._fitter.listed
         headroom = sum(device.headroom_bytes for device in listed)
         return (
-            f"{_apart(self._available, self._required)} on {_count(len(listed), 'device')} "
+            f"{_apart(self._available, self._required)} on {counted(len(listed), 'device')} "
             f"({_budgets(listed)})"
             + (f", with {format_size(headroom)} of headroom set aside" if headroom else "")
         )
@@ -173,7 +174,7 @@ class Refusal:
         bound = "" if self._devices_to_add == needed - given else "at least "
         smaller = ", but not all that large" if needed <= given else ""
         return (
-            f"the model needs {bound}{_count(needed, 'device')} of {format_size(self._widest)}; "
+            f"the model needs {bound}{counted(needed, 'device')} of {format_size(self._widest)}; "
             f"{given} {'was' if given == 1 else 'were'} {verb}{smaller}"
         )
 
@@ -245,10 +246,6 @@ def _raises(by_device: Mapping[str, int]) -> str:
         return f"raise every budget by {_at_least(max(by_device.values()))}"
     raises = (f"of {name} by {_at_least(size)}" for name, size in by_device.items())
     return f"raise the budget {' and '.join(raises)}"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def _apart(size: int, other: int) -> str:

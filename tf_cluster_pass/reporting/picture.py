@@ -18,7 +18,7 @@ from typing import Literal
 
 from tf_cluster_pass.protos.report_pb2 import LeftOut
 from tf_cluster_pass.reporting.outline import Outline, Pair, Tensors, has_data
-from tf_cluster_pass.reporting.text import counted
+from tf_cluster_pass.text import counted
 from tf_cluster_pass.units import format_size
 
 _FOLDS = 8

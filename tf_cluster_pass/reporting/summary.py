@@ -9,7 +9,7 @@ from tf_cluster_pass.errors import BadInputError, shape_text
 from tf_cluster_pass.graph import ops
 from tf_cluster_pass.protos.report_pb2 import ClusterReport, DeviceReport, LeftOut, Report, Timing
 from tf_cluster_pass.reporting.splits import find_splits
-from tf_cluster_pass.reporting.text import (
+from tf_cluster_pass.text import (
     counted,
     duration,
     listed,

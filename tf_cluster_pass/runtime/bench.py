@@ -13,7 +13,6 @@ from tf_cluster_pass.errors import BadInputError, UnsupportedGraphError
 from tf_cluster_pass.formats.disk import AnyPath
 from tf_cluster_pass.formats.model import Model, open_model
 from tf_cluster_pass.graph.build import read_program
-from tf_cluster_pass.reporting.text import duration, table
 from tf_cluster_pass.rewriting import rehearsal
 from tf_cluster_pass.rewriting.encapsulate import cluster_backends, expand_clusters
 from tf_cluster_pass.runtime.distributed import workers
@@ -32,6 +31,7 @@ from tf_cluster_pass.runtime.sample_runs.workload import (
 from tf_cluster_pass.runtime.verifying import compare
 from tf_cluster_pass.runtime.verifying.trials import reason
 from tf_cluster_pass.settings import Settings
+from tf_cluster_pass.text import duration, table
 
 STOCK = "stock"
 _SECONDS_EACH = 0.5

@@ -12,7 +12,7 @@ from tf_cluster_pass.reporting.explain.node import describe_node, label_of
 from tf_cluster_pass.reporting.explain.pair import why_apart
 from tf_cluster_pass.reporting.outline import outline_of
 from tf_cluster_pass.reporting.reasons import left_out_remedy
-from tf_cluster_pass.reporting.text import listed, printable
+from tf_cluster_pass.text import listed, printable
 
 _MAX_ANSWERS = 3
 

@@ -6,7 +6,7 @@ from tf_cluster_pass.protos.report_pb2 import ClusterReport, DeviceReport, NodeR
 from tf_cluster_pass.reporting import reasons
 from tf_cluster_pass.reporting.outline import Outline
 from tf_cluster_pass.reporting.summary import timings_text
-from tf_cluster_pass.reporting.text import counted, listed, table
+from tf_cluster_pass.text import counted, listed, table
 from tf_cluster_pass.units import format_size
 
 

@@ -19,7 +19,7 @@ from tf_cluster_pass.reporting.page.drawings import draw_graphs
 from tf_cluster_pass.reporting.palette import device_colours
 from tf_cluster_pass.reporting.splits import find_splits
 from tf_cluster_pass.reporting.summary import largest_batch, totals
-from tf_cluster_pass.reporting.text import counted, duration, listed
+from tf_cluster_pass.text import counted, duration, listed
 from tf_cluster_pass.units import format_size
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from tf_cluster_pass.reporting.layout import lay_out
 from tf_cluster_pass.reporting.outline import Outline
 from tf_cluster_pass.reporting.picture import Box, Picture, Room, picture_of, picture_of_part
-from tf_cluster_pass.reporting.text import counted
+from tf_cluster_pass.text import counted
 from tf_cluster_pass.units import format_size
 
 _ROOM = Room(boxes=44, clusters_abreast=5)

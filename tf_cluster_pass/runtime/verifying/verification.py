@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tf_cluster_pass.text import counted
+
 _MAX_ROWS = 40
 
 
@@ -51,12 +53,12 @@ class Verification:
         return lines
 
     def _verdict(self) -> str:
-        calls = f"in {_count(self.call_count, 'call')}, at a tolerance of {self.tolerance:g}"
+        calls = f"in {counted(self.call_count, 'call')}, at a tolerance of {self.tolerance:g}"
         if self.is_same:
             compared = sum(output.is_compared for output in self.outputs)
-            return f"Same: {_count(compared, 'output')} compared {calls}."
+            return f"Same: {counted(compared, 'output')} compared {calls}."
         wrong = sum(bool(output.fault) for output in self.outputs)
-        return f"Different: {wrong} of {_count(len(self.outputs), 'output')} {calls}."
+        return f"Different: {wrong} of {counted(len(self.outputs), 'output')} {calls}."
 
 
 def _figure(output: OutputResult) -> str:
@@ -67,7 +69,3 @@ def _result(output: OutputResult) -> str:
     if output.fault:
         return f"DIFFERS: {output.fault}"
     return "ok" if output.is_compared else "not compared"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

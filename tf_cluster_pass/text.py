@@ -1,4 +1,4 @@
-"""Small pieces of plain text that every view of a Report shares."""
+"""Small pieces of plain text that messages and tables share."""
 
 from __future__ import annotations
 
