@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 
 from tests.support import graphs, public_data
+from tf_cluster_pass.runtime.grappler.live_pause import is_paused
 
 CPU_COUNT = 4
 
@@ -20,6 +21,8 @@ def clean_environment(monkeypatch, tmp_path_factory):
         monkeypatch.delenv(name)
     monkeypatch.delenv("TF_CONFIG", raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+    yield
+    assert not is_paused(), "the live pass would stay off for the rest of the process"
 
 
 @pytest.fixture

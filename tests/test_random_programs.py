@@ -25,6 +25,15 @@ def control_flow(version):
         tf1.enable_control_flow_v2()
 
 
+@contextlib.contextmanager
+def live_pass(options):
+    earlier = tcp.reports()
+    with tcp.enable(strict=True, **options):
+        yield
+    assert not earlier or tcp.reports()[-1] is not earlier[-1]
+    assert tcp.reports()
+
+
 def as_graph(seed):
     with control_flow(1 + seed % 2), tf.Graph().as_default() as graph:
         inputs = [tf1.placeholder(spec.dtype, spec.shape, spec.name) for spec in INPUTS]
@@ -59,13 +68,13 @@ def rewritten_graph(seed, options, folder):
 def live_session(seed, options, folder):
     graph_def = as_graph(seed)
     expected = run_graph(graph_def)
-    with tcp.enable(strict=True, **options):
+    with live_pass(options):
         return expected, run_graph(graph_def)
 
 
 def live_function(seed, options, folder):
     expected = run_function(traced(RandomProgram(seed)))
-    with tcp.enable(strict=True, **options):
+    with live_pass(options):
         return expected, run_function(traced(RandomProgram(seed)))
 
 

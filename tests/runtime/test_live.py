@@ -370,3 +370,14 @@ def test_public_models_give_the_same_outputs(entry, caplog):
             np.testing.assert_allclose(actual[name], value, rtol=1e-4, atol=1e-5)
         else:
             np.testing.assert_array_equal(actual[name], value)
+
+
+def test_pauses_that_end_out_of_order_leave_the_pass_on():
+    """Runners hold a pause for as long as they are open."""
+    first, second = paused(), paused()
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    second.__exit__(None, None, None)
+    tcp.enable()
+    assert tags_of(call(new_function())[1]) != {}

@@ -10,17 +10,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-_is_paused = ContextVar("is_paused", default=False)
+# A count, because runners that hold a pause are not always closed in the order they were opened.
+_pauses = ContextVar("pauses", default=0)
 
 
 @contextmanager
 def paused() -> Iterator[None]:
-    token = _is_paused.set(True)
+    _pauses.set(_pauses.get() + 1)
     try:
         yield
     finally:
-        _is_paused.reset(token)
+        _pauses.set(_pauses.get() - 1)
 
 
 def is_paused() -> bool:
-    return _is_paused.get()
+    return _pauses.get() > 0
