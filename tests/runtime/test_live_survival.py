@@ -65,6 +65,7 @@ def test_an_interrupt_reaches_the_users_call_and_the_function_still_works():
 
     # Inside the pass.
     real = live_graph.process_live
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
     errors = {signal.SIGINT: "KeyboardInterrupt()", signal.SIGTERM: "SystemExit(7)"}
     for number, error in errors.items():
