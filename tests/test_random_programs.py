@@ -89,7 +89,7 @@ def loaded_model(seed, options, folder):
 ROUTES = {rewritten_graph: 11, live_session: 5, live_function: 3, loaded_model: 1}
 
 
-def check_case(route, seed, folder):
+def check_case(route, seed, folder, **overrides):
     backends = [name for name in ("none", "call", "xla", "openvino") if name in tcp.list_backends()]
     cases = list(itertools.product((2, 3, 1), backends))
     count, backend = cases[seed // 2 % len(cases)]
@@ -99,19 +99,25 @@ def check_case(route, seed, folder):
         "strategy": "balance",
         "batch_size": 3,
         "tuning_seconds": 2,
+        **overrides,
     }
     expected, actual = route(seed, options, folder)
     for old, new in zip(tf.nest.flatten(expected), tf.nest.flatten(actual), strict=True):
         np.testing.assert_allclose(new, old, rtol=1e-3, atol=1e-4, err_msg=f"{seed} {options}")
 
 
-@pytest.mark.parametrize(
-    ("route", "seed"),
-    [(live_function, 148), (live_session, 374)],
-    ids=["xla folds a constant on the second CPU", "a read waits for a write through data"],
-)
-def test_a_case_that_the_long_mode_found(route, seed, tmp_path):
-    check_case(route, seed, tmp_path)
+FOUND_BY_THE_LONG_MODE = {
+    "xla folds a constant on the second CPU": (live_function, 148, {}),
+    "xla on the first CPU of several": (live_session, 5172, {}),
+    "a variable reaches xla by two routes": (live_function, 5269, {"devices": ["CPU:0"]}),
+    "a read waits for a write through data": (live_session, 374, {}),
+}
+
+
+@pytest.mark.parametrize("case", FOUND_BY_THE_LONG_MODE)
+def test_a_case_that_the_long_mode_found(case, tmp_path):
+    route, seed, overrides = FOUND_BY_THE_LONG_MODE[case]
+    check_case(route, seed, tmp_path, **overrides)
 
 
 @pytest.mark.parametrize("route", ROUTES, ids=lambda route: route.__name__)

@@ -117,14 +117,8 @@ class Review:
 
     def _by_xla(self, cluster: Cluster) -> str | None:
         graph, bodies = self._plan.program.graphs[cluster.graph], bodies_in(self._plan, cluster)
-        device = parse_device(cluster.device)
-        # TensorFlow puts what it folds in a labelled group on CPU:0, and then fails on the mix.
-        if (
-            self._plan.program.is_live
-            and device.type == "CPU"
-            and (device.index or not device.is_local)
-        ):
-            return "TensorFlow compiles a live cluster on no other CPU than the local CPU:0"
+        if self._plan.program.is_live and (why := self._by_live_xla(cluster)):
+            return why
         if any(self._devices_in(body) - {"", cluster.device} for body in bodies):
             return "a loop or a branch in it is spread over several devices"
         if not any(
@@ -149,6 +143,22 @@ class Review:
             except (tf.errors.OpError, ValueError, TypeError) as error:
                 return f"XLA refuses it: {gist(error)}"
         return None
+
+    def _by_live_xla(self, cluster: Cluster) -> str | None:
+        """TensorFlow fails the call in these cases, instead of falling back."""
+        if parse_device(cluster.device).type == "CPU" and self._uses_further_cpus:
+            return "TensorFlow cannot compile live clusters in a graph that uses further CPUs"
+        graph, boundary = self._plan.program.main, self._compiled_edges[cluster.id]
+        handles = [edge for edge in boundary.entering if graph.edge_dtype[edge] == RESOURCE]
+        makers = {graph.ops[graph.source[edge]] for edge in handles}
+        if len(handles) > 1 and not makers <= ops.VARIABLES | ops.ARGUMENTS:
+            return "one variable may reach it by two routes, which XLA refuses"
+        return None
+
+    @cached_property
+    def _uses_further_cpus(self) -> bool:
+        devices = map(parse_device, self._devices_in(self._plan.program.main.name))
+        return any(each.type == "CPU" and (each.index or not each.is_local) for each in devices)
 
     def _devices_in(self, name: str) -> set[str]:
         graph, placement = self._plan.program.graphs[name], self._plan.placement
