@@ -12,7 +12,8 @@ PACKAGE = Path(tcp.__file__).parent
 
 # A module may import from its own line, and from the lines above it.
 LAYERS = [
-    "arrays attributes device_names errors limits progress protos settings text tf_internals units",
+    "arrays attributes device_names errors limits progress protos settings spelling text "
+    "tf_internals units",
     "formats",
     "config",
     "graph",
