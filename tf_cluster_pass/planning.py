@@ -12,6 +12,11 @@ from tf_cluster_pass.placement.result import Placement
 from tf_cluster_pass.protos.report_pb2 import Timing
 from tf_cluster_pass.settings import Settings
 
+DEADNESS_WARNING = (
+    "The deadness check is off (NGRAPH_TF_DISABLE_DEADNESS_CHECK or deadness_check). This is "
+    "unsafe: a cluster may span both sides of a branch, and then give wrong results."
+)
+
 
 @dataclass(eq=False)
 class Cluster:
@@ -57,8 +62,5 @@ def make_plan(
     by_graph = {clustering.graph.name: clustering for clustering in clusterings}
     plan = Plan(program, settings, placement, by_graph, clusters)
     if not settings.deadness_check:
-        plan.warnings.append(
-            "The deadness check is off (NGRAPH_TF_DISABLE_DEADNESS_CHECK or deadness_check). This "
-            "is unsafe: a cluster may span both sides of a branch, and then give wrong results."
-        )
+        plan.warnings.append(DEADNESS_WARNING)
     return plan
