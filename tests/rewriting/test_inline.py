@@ -222,3 +222,10 @@ def test_an_unfrozen_keras_model_is_one_cluster(build, tmp_path):
     (graph,) = [graph for graph in report.graphs if graph.clusters]
     assert "serving_default" in graph.signatures
     assert len(cluster.nodes) >= 0.95 * graph.node_count
+
+
+def test_a_constant_is_not_copied_into_very_many_callers():
+    table = np.ones((80_000, 3), np.float32).cumsum(0)
+    inner = tf.function(lambda x: tf.reduce_max(table * x, axis=0))
+    before = graph_of(lambda x: tf.add_n([inner(x) for _ in range(100)]))
+    assert run_pass(before)[0].ByteSize() < 2 * before.ByteSize()

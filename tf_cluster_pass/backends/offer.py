@@ -104,7 +104,7 @@ class Offer:
         pieces = plain_nodes(proto) or [proto]
         if pieces[0] is graph.nodes[node]:
             return self._ask(proto, kind, is_constant, device)
-        kinds = [self._kinds.kinds[self._kinds.number(piece, piece.op)] for piece in pieces]
+        kinds = [self._kinds.kind(piece) for piece in pieces]
         asked = (self._ask(p, k, is_constant, device) for p, k in zip(pieces, kinds, strict=True))
         return next(filter(None, asked), None)
 

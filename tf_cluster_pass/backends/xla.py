@@ -32,7 +32,7 @@ class XlaBackend(Backend):
         if operation.device_type not in ("CPU", "GPU"):
             return f"XLA does not compile for a {operation.device_type} device"
         compiler = f"XLA_{operation.device_type}_JIT"
-        kind = self._kinds.kinds[self._kinds.number(operation.node, operation.node.op)]
+        kind = self._kinds.kind(operation.node)
         found = find_kernel(kind, compiler if has_kernels_for(compiler) else "XLA_CPU_JIT")
         if found is Kernel.OTHER_TYPES:
             dtypes = sorted({*operation.input_dtypes, *operation.output_dtypes})

@@ -15,22 +15,25 @@ from functools import cached_property
 from tf_cluster_pass import limits
 from tf_cluster_pass.analysis.colocation import CLASS_ATTRIBUTE, CLASS_PREFIX, class_names
 from tf_cluster_pass.arrays import indices, mask_of
-from tf_cluster_pass.errors import UnsupportedGraphError
 from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.calls import Call, functions_named, has_flag, is_call
 from tf_cluster_pass.graph.kinds import RESOURCE
 from tf_cluster_pass.graph.program import Program
 from tf_cluster_pass.graph.reach import reached
 from tf_cluster_pass.graph.view import CONTROL, MAIN, Graph
-from tf_cluster_pass.tf_internals import NodeDef
+from tf_cluster_pass.tf_internals import GraphDef, NodeDef
 
 _PLUMBING = ops.BOUNDARY | {"Const", "Identity", "NoOp", "VarHandleOp"}
 _KEEP_WHOLE_FLAGS = ("_noinline", "_XlaCompile")
 _LARGEST_COPIED_CONSTANTS = 2**20  # bytes in one body
+_LARGEST_COPIES = 2**26  # bytes of those constants, over all calls of the body
 
 
 def inline_calls(program: Program) -> bool:
     """Edits the program's proto. True if it did, which leaves the program stale."""
+    for graph in program.graphs.values():  # every edit counts on one input for each edge
+        for node, inputs in graph.spelled_out.items():
+            graph.nodes[node].input[:] = inputs
     inliner = _Inliner(program)
     edits, reachable = [], {MAIN, *(step.graph for step in program.steps)}
     for graph in program.editable:
@@ -42,7 +45,7 @@ def inline_calls(program: Program) -> bool:
         for node, replacement in edit.replaced.items():
             edit.graph.nodes[node].CopyFrom(replacement)
         function = edit.graph.function
-        (graph_def.node if function is None else function.node_def).extend(edit.added)
+        (graph_def.node if function is None else function.node_def).extend(edit.added.node)
     if inliner.inlined:
         _drop_unused(program, inliner.inlined)
     return bool(inliner.inlined)
@@ -52,7 +55,8 @@ def inline_calls(program: Program) -> bool:
 class _Edit:
     graph: Graph
     replaced: dict[int, NodeDef] = field(default_factory=dict)
-    added: list[NodeDef] = field(default_factory=list)
+    # One message holds them all: a NodeDef on its own takes over a kilobyte.
+    added: GraphDef = field(default_factory=GraphDef)
     still_called: set[str] = field(default_factory=set)
 
 
@@ -71,7 +75,8 @@ class _Inliner:
         self._program = program
         self._is_inlinable: dict[str, bool] = {}
         self._is_copyable: dict[str, bool] = {}
-        self._added_count = 0
+        self._sizes: dict[str, int] = {}
+        self._added_count = self._copied_bytes = 0
         self.inlined: set[str] = set()
 
     def flatten(self, graph: Graph) -> _Edit:
@@ -86,25 +91,25 @@ class _Inliner:
                 edit.still_called.update(site.call.bodies)
                 continue
             body = self._program.graphs[site.call.bodies[0]]
-            added = _expand(site.node, body, graph, taken, self._has_effects)
+            added = _expand(site.node, body, edit, taken, self._has_effects)
             sites += [
                 _Site(added[call.node], call, body, site) for call in self._program.calls[body.name]
             ]
             if site.origin is graph:
                 edit.replaced[site.call.node] = site.node
-            edit.added += added
-            self.inlined.add(body.name)
-            self._count(len(added), graph)
+            self._count(len(added), body)
         return edit
 
-    def _count(self, added: int, graph: Graph) -> None:
+    def _count(self, added: int, body: Graph) -> None:
+        assert body.function is not None
+        if body.name in self.inlined:  # its first copy takes the place of the body itself
+            if body.name not in self._sizes:
+                self._sizes[body.name] = body.function.ByteSize()
+            self._copied_bytes += self._sizes[body.name]
+        self.inlined.add(body.name)
         self._added_count += added
-        if self._added_count > limits.MAX_EXPANDED_NODES:
-            raise UnsupportedGraphError(
-                f'The model is too large: inlining its calls, up to those in "{graph.name}", '
-                f"adds more than the limit of {limits.MAX_EXPANDED_NODES:,} nodes.",
-                hint="export fewer signatures and functions, or roll layers into a tf.while_loop.",
-            )
+        limits.check_count("nodes from inlined calls", self._added_count, limits.MAX_EXPANDED_NODES)
+        limits.check_count("bytes from inlined calls", self._copied_bytes, limits.MAX_TEXT_MODEL_BYTES)
 
     def _takes_bodies(self, graph: Graph) -> bool:
         if graph.function is None and self._program.meta_graph.HasField("object_graph_def"):
@@ -119,7 +124,7 @@ class _Inliner:
         body = self._program.graphs[call.bodies[0]]
         if body.name not in self._is_inlinable:
             self._is_inlinable[body.name] = self._is_plain(body)
-            self._is_copyable[body.name] = _may_be_copied(body)
+            self._is_copyable[body.name] = _may_be_copied(body, self._call_counts[body.name])
         inputs = site.origin.edge_dtype[site.origin.input_edges(call.node)]
         return (
             self._is_inlinable[body.name]
@@ -151,6 +156,11 @@ class _Inliner:
             # Whether these run depends on how TensorFlow runs the call.
             or (has_effect & ~is_run).any()
         )
+
+    @cached_property
+    def _call_counts(self) -> Counter[str]:
+        calls = (call for calls in self._program.calls.values() for call in calls)
+        return Counter(body for call in calls for body in call.bodies)
 
     @cached_property
     def _references(self) -> Counter[str]:
@@ -200,19 +210,21 @@ def _has_seed(graph: Graph) -> bool:
     )
 
 
-def _may_be_copied(body: Graph) -> bool:
+def _may_be_copied(body: Graph, call_count: int) -> bool:
     """Any other body may only be moved, to its one caller."""
     # A gradient adds a function named after each branch, so two nodes must not share a branch.
     if body.is_op(ops.IFS | ops.CASES | ops.WHILES).any():
         return False
     constants = (body.nodes[node] for node in indices(body.is_op(ops.CONSTANTS)))
-    return sum(node.ByteSize() for node in constants) <= _LARGEST_COPIED_CONSTANTS
+    size = sum(int(node.ByteSize()) for node in constants)
+    return size <= _LARGEST_COPIED_CONSTANTS and size * call_count <= _LARGEST_COPIES
 
 
 def _expand(
-    call: NodeDef, body: Graph, into: Graph, taken: set[str], has_effects: bool
+    call: NodeDef, body: Graph, edit: _Edit, taken: set[str], has_effects: bool
 ) -> list[NodeDef]:
-    """The body's nodes, in their order and renamed. Turns `call` into the node that ends them."""
+    """Adds the body's nodes, in order and renamed. Turns `call` into the node that ends them."""
+    into, added = edit.graph, edit.added.node
     arguments = list(call.input[: len(body.arguments)])
     names = [_unique(f"{call.name}/{name}", taken) for name in body.names[: body.own_count]]
     names += [argument.partition(":")[0] for argument in arguments]
@@ -232,7 +244,8 @@ def _expand(
                 texts.append(f"{names[source]}:{output}")
         return texts
 
-    nodes = [_copy(node) for node in body.nodes[: body.own_count]]
+    added.extend(body.nodes[:own_count])
+    nodes: list[NodeDef] = added[len(added) - own_count :]
     for number, node in enumerate(nodes):
         node.name, node.device = names[number], node.device or call.device
         node.input[:] = inputs_of(number)
@@ -249,7 +262,7 @@ def _expand(
         awaited += [f"^{name}" for name in names[body.own_count :] if not _is_input(into, name)]
     finished = [f"^{names[node]}" for node in body.control_results]
     if awaited:
-        start = NodeDef(name=_unique(f"{call.name}/start", taken), op="NoOp")
+        start = added.add(name=_unique(f"{call.name}/start", taken), op="NoOp")
         start.input.extend(dict.fromkeys(awaited))
         for number in _first_nodes(body):
             nodes[number].input.append(f"^{start.name}")
