@@ -6,6 +6,8 @@ import difflib
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
+from tf_cluster_pass.spelling import python_notes
+
 if TYPE_CHECKING:
     from tf_cluster_pass.protos.report_pb2 import Report
 
@@ -21,6 +23,8 @@ class ClusterPassError(Exception):
         super().__init__(f"{problem}\nTry: {hint}" if hint else problem)
         self.problem = problem
         self.hint = hint
+        if notes := python_notes(self.args[0]):
+            self.__notes__ = notes  # a traceback shows them, and the command line does not
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The default would call __init__ with the message alone, and lose the fields.

@@ -5,6 +5,7 @@ import random
 import pytest
 import tensorflow as tf
 
+from tests.support.graphs import assert_same_results
 from tests.support.passes import case_count, run_pass
 from tests.support.random_graphs import RandomGraph
 from tf_cluster_pass import limits
@@ -58,6 +59,9 @@ MALFORMED = {
         function(g, "bad", [], dtype=3),
     ),
     'has no output "output:0"': lambda g: g.neg("bad", "input:output:0"),
+    'lacks the attribute "T"': lambda g: g.node("bad", "Neg", "input"),
+    'lacks the attribute "N"': lambda g: g.op("bad", "AddN", "input"),
+    "has no op type": lambda g: g.node("bad", "", "input"),
     "is not a device name": lambda g: g.neg("bad", "input", device="/gpu:one"),
     "found no Enter": lambda g: g.op("bad", "Exit", "input"),
     'expected every input inside the loop "w", got "input" from outside': lambda g: g.add(
@@ -84,6 +88,56 @@ def test_a_malformed_graph_is_refused(g, message):
         run_pass(g)
     assert raised.value.node == "bad"
     assert "bad" in raised.value.problem
+
+
+def test_a_node_without_a_name_is_refused(g):
+    g.neg("y", g.input("x"))
+    g.graph_def.node[-1].name = ""
+    with pytest.raises(MalformedGraphError, match=r'Node "" \(Neg\) has no name'):
+        run_pass(g)
+
+
+def gradient_of(g, name, **attributes):
+    one, two = (tf.compat.v1.AttrValue(list={"type": [1] * count}) for count in (1, 2))
+    named = tf.compat.v1.AttrValue(func={"name": name, "attr": attributes})
+    return g.node("odd", "SymbolicGradient", "x", "x", Tin=two, Tout=one, f=named)
+
+
+@pytest.mark.parametrize(
+    ("add", "fault"),
+    [
+        (lambda g: g.op("odd", "CheckNumerics", "x"), 'lacks the attribute "message"'),
+        (lambda g: gradient_of(g, "gone"), 'needs the function "gone"'),
+        (lambda g: gradient_of(g, "Neg", T={"type": 1}), None),
+        (lambda g: g.node("odd", "SomeCustomOp", "x"), None),
+    ],
+)
+def test_a_fault_that_shows_only_when_the_node_runs_is_a_warning(g, add, fault):
+    g.neg("y", g.input("x"))
+    add(g)
+    warnings = [text for text in run_pass(g)[1].warnings if "cannot run" in text]
+    assert ['"odd"' in text and fault in text for text in warnings] == ([True] if fault else [])
+
+
+@pytest.mark.parametrize("backend", ["none", "call"])
+@pytest.mark.parametrize("is_inlined", [False, True])
+@pytest.mark.parametrize("left_out", ["Unpack", "Pack", "Neg"])
+def test_an_input_in_a_function_may_name_a_whole_list(g, backend, is_inlined, left_out):
+    function(g, "f", [])
+    body, floats = g.graph_def.library.function[0], {"T": {"type": 1}}
+    for name, op, inputs, count in (
+        ("parts", "Unpack", ["x"], {"num": {"i": 3}}),
+        ("one", "Neg", ["parts:output:1"], {}),
+        ("whole", "Pack", ["parts:output", "one:y", "^one"], {"N": {"i": 4}}),
+        ("last", "Square", ["whole:output"], {}),
+    ):
+        body.node_def.add(name=name, op=op, input=inputs, attr=floats | count)
+    body.ret["y"] = "last:y"
+    x = g.input("x", [3])
+    call(g, "y", "f", g.neg("before", x) if is_inlined else x)
+    after, _ = run_pass(g, backend=backend, disabled_ops=left_out, memory_check=True)
+    assert ("f" not in [f.signature.name for f in after.library.function]) == is_inlined
+    assert_same_results(g.graph_def, after, ["y"], {"x": [1.0, 2.0, 3.0]})
 
 
 def test_recursion_is_refused(g):

@@ -10,6 +10,8 @@ from tf_cluster_pass import limits
 from tf_cluster_pass.errors import UnsupportedGraphError
 from tf_cluster_pass.graph import interface, object_graph
 from tf_cluster_pass.graph.calls import Call, callees_first, calls_of, is_sealed_function
+from tf_cluster_pass.graph.checks import warnings_of
+from tf_cluster_pass.graph.kinds import KindTable
 from tf_cluster_pass.graph.program import Program
 from tf_cluster_pass.graph.reach import needed
 from tf_cluster_pass.graph.read import functions_of, read_function, read_graph
@@ -20,9 +22,8 @@ from tf_cluster_pass.tf_internals import FunctionDef, MetaGraphDef
 
 def read_program(meta_graph: MetaGraphDef, settings: Settings, is_live: bool = False) -> Program:
     """The program shares the protos of `meta_graph`, and is stale once their edges change."""
+    limits.check_node_count(meta_graph.graph_def)
     functions = functions_of(meta_graph.graph_def)
-    count = len(meta_graph.graph_def.node) + sum(len(f.node_def) for f in functions.values())
-    _check_size("nodes", count, limits.MAX_NODES)
     main = read_graph(meta_graph.graph_def, functions)
     main_calls = [] if is_live else calls_of(main, functions)
     variables = object_graph.link_variables(meta_graph, main, main_calls)
@@ -41,41 +42,64 @@ def read_program(meta_graph: MetaGraphDef, settings: Settings, is_live: bool = F
         main_calls = [call for call in main_calls if is_needed[call.node]]
 
     graphs, calls = _read_bodies(main, main_calls, list(saved), functions)
-    for name, label in saved.items():
-        counted = not has_signatures
-        steps.append(
-            object_graph.function_step(meta_graph, graphs[name], label, variables, counted)
-        )
-    sealed = _sealed(graphs, calls, list(saved))
-    kept = interface.kept_nodes(meta_graph, main)
-    return Program(meta_graph, functions, graphs, calls, sealed, steps, kept, variables, is_live)
+    steps += [
+        object_graph.function_step(meta_graph, graphs[name], label, variables, not has_signatures)
+        for name, label in saved.items()
+    ]
+    return Program(
+        meta_graph,
+        functions,
+        graphs,
+        calls,
+        sealed=_sealed(graphs, calls, list(saved)),
+        steps=steps,
+        kept=interface.kept_nodes(meta_graph, main),
+        variables=variables,
+        is_live=is_live,
+        warnings=[] if is_live else warnings_of(graphs.values(), functions),
+    )
 
 
 def _read_bodies(
     main: Graph, main_calls: list[Call], saved: list[str], functions: Mapping[str, FunctionDef]
 ) -> tuple[dict[str, Graph], dict[str, list[Call]]]:
+    """Every graph that may run, callers first, and the calls of each."""
     graphs, calls = {MAIN: main}, {MAIN: main_calls}
-    callees = {MAIN: [body for call in main_calls for body in call.bodies]}
-    pending = [*saved, *callees[MAIN]]
+    pending = [*saved, *_callees(main_calls)]
     if MAIN in pending:
         raise UnsupportedGraphError(
             f'The library has a function called "{MAIN}", the name of the top-level graph.',
             hint="rename the function, and export again.",
         )
+    table, tensor_count = KindTable(functions), main.tensor_count
     while pending:
         name = pending.pop()
         if name not in graphs:
-            graphs[name] = read_function(functions[name], functions)
+            graphs[name] = read_function(functions[name], functions, table)
+            tensor_count += graphs[name].tensor_count
+            limits.check_count("tensors", tensor_count, limits.MAX_TENSORS)
             calls[name] = calls_of(graphs[name], functions)
-            callees[name] = [body for call in calls[name] for body in call.bodies]
-            pending += callees[name]
+            pending += _callees(calls[name])
     order = callees_first([*reversed(saved), MAIN], graphs, calls)
-    expanded: dict[str, int] = {}
-    for name in order:
-        expanded[name] = len(graphs[name]) + sum(expanded[callee] for callee in callees[name])
-        what = f'nodes in "{name}" with each call counted in full'
-        _check_size(what, expanded[name], limits.MAX_EXPANDED_NODES)
+    _check_expanded_size([graphs[name] for name in order], calls)
     return {name: graphs[name] for name in reversed(order)}, calls
+
+
+def _callees(calls: Sequence[Call]) -> list[str]:
+    return [body for call in calls for body in call.bodies]
+
+
+def _check_expanded_size(graphs: Sequence[Graph], calls: Mapping[str, Sequence[Call]]) -> None:
+    """Counts what inlining would make, without making it. Callees come first in `graphs`."""
+    nodes: dict[str, int] = {}
+    tensors: dict[str, int] = {}
+    for graph in graphs:
+        name, callees = graph.name, _callees(calls[graph.name])
+        nodes[name] = len(graph) + sum(nodes[callee] for callee in callees)
+        tensors[name] = graph.tensor_count + sum(tensors[callee] for callee in callees)
+        where = f' in "{name}" with each call counted in full' if callees else ""
+        limits.check_count(f"nodes{where}", nodes[name], limits.MAX_EXPANDED_NODES)
+        limits.check_count(f"tensors{where}", tensors[name], limits.MAX_TENSORS)
 
 
 def _sealed(
@@ -88,11 +112,3 @@ def _sealed(
             if call.is_sealed or name in sealed:
                 sealed.update(call.bodies)
     return frozenset(sealed)
-
-
-def _check_size(what: str, count: int, limit: int) -> None:
-    if count > limit:
-        raise UnsupportedGraphError(
-            f"The model is too large: expected at most {limit:,} {what}, found {count:,}.",
-            hint="roll repeated layers into a tf.while_loop, or export the model in parts.",
-        )

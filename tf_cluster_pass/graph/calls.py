@@ -8,7 +8,7 @@ from typing import Literal
 
 from tf_cluster_pass import limits
 from tf_cluster_pass.arrays import indices
-from tf_cluster_pass.errors import MalformedGraphError, UnsupportedGraphError, did_you_mean
+from tf_cluster_pass.errors import UnsupportedGraphError, did_you_mean
 from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.dtypes import dtype_name
 from tf_cluster_pass.graph.kinds import REFERENCE_OFFSET, Kind
@@ -16,6 +16,8 @@ from tf_cluster_pass.graph.view import Graph
 from tf_cluster_pass.tf_internals import FunctionDef, NameAttrList, NodeDef
 
 Form = Literal["call", "branch", "loop"]
+
+_CALLING_OPS = ops.CALLS | ops.IFS | ops.CASES | ops.WHILES
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Call:
 
 
 def is_call(kind: Kind) -> bool:
-    return kind.is_function or kind.op in ops.CALLS | ops.IFS | ops.CASES | ops.WHILES
+    return kind.is_function or kind.op in _CALLING_OPS
 
 
 def has_flag(holder: NodeDef | FunctionDef, name: str) -> bool:
@@ -55,13 +57,13 @@ def calls_of(graph: Graph, functions: Mapping[str, FunctionDef]) -> list[Call]:
         form, bodies = _form_and_bodies(proto, graph.kind(node))
         for body in bodies or ("",):
             if body not in functions:
-                raise MalformedGraphError(
-                    f'Node {graph.describe(node)} calls the function "{body}", which is not in '
-                    f"the model's library.{did_you_mean(body, functions)}",
-                    node=proto.name,
+                raise graph.malformed(
+                    node,
+                    f'calls the function "{body}", which is not in the model\'s library.'
+                    f"{did_you_mean(body, functions)}",
                 )
         sealed = has_flag(proto, "_XlaMustCompile") or any(
-            is_sealed_function(functions[b]) for b in bodies
+            is_sealed_function(functions[body]) for body in bodies
         )
         spans = proto.op in ops.CALLS or has_flag(proto, "_lower_using_switch_merge")
         calls.append(Call(node, form, bodies, sealed, spans and not sealed))
@@ -102,10 +104,7 @@ def _check_signatures(graph: Graph, call: Call, functions: Mapping[str, Function
             ("result", signature.output_arg, (0,) if is_condition else kind.outputs),
         ):
             if problem := _mismatch(what, [argument.type for argument in declared], given):
-                raise MalformedGraphError(
-                    f'Node {graph.describe(call.node)} calls "{body}" with {problem}.',
-                    node=graph.names[call.node],
-                )
+                raise graph.malformed(call.node, f'calls "{body}" with {problem}.')
 
 
 def _mismatch(what: str, declared: Sequence[int], given: Sequence[int]) -> str:
@@ -139,8 +138,9 @@ def callees_first(
 ) -> list[str]:
     """The roots and all that they reach, each after what it calls. Refuses recursion."""
     callees = {name: {body: c.node for c in calls[name] for body in c.bodies} for name in calls}
-    depth: dict[str, int] = {}
+    depth: dict[str, int] = {}  # of the finished graphs
     for root in roots:
+        # The stack of a depth-first search: each open graph, with the callees that it has left.
         path = {} if root in depth else {root: iter(callees[root])}
         while path:
             name = next(reversed(path))

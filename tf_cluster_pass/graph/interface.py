@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 from tf_cluster_pass.arrays import indices
 from tf_cluster_pass.errors import BadInputError, did_you_mean
 from tf_cluster_pass.graph import ops
+from tf_cluster_pass.graph.input_names import slot_number
 from tf_cluster_pass.graph.program import Step
 from tf_cluster_pass.graph.reach import needed, reached
 from tf_cluster_pass.graph.view import CONTROL, MAIN, Graph, Tensor
@@ -39,14 +40,14 @@ def find_tensor(graph: Graph, name: str, role: str) -> Tensor:
     count = len(kind.outputs) if kind.definition else None
     if name.startswith("^") or (not slot and count == 0):
         return Tensor(node, CONTROL)
-    is_number = slot.isascii() and slot.isdigit() and len(slot) < 10
-    if slot and not (is_number and (count is None or int(slot) < count)):
+    number = slot_number(slot or "0")
+    if number is None or (count is not None and number >= count):
         raise BadInputError(
             f'The {role} "{name}" is not an output of {graph.describe(node)}, which has '
             f"{'an unknown number' if count is None else count}.",
             hint=f'use "{node_name}" for the node or its first output.',
         )
-    return Tensor(node, int(slot or 0))
+    return Tensor(node, number)
 
 
 def signature_steps(meta_graph: MetaGraphDef, main: Graph) -> list[Step]:

@@ -14,7 +14,14 @@ from typing import Any
 from tf_cluster_pass import limits
 from tf_cluster_pass.errors import MalformedGraphError
 from tf_cluster_pass.graph import ops
-from tf_cluster_pass.tf_internals import FunctionDef, NodeDef, OpDef, op_def_registry, types_pb2
+from tf_cluster_pass.tf_internals import (
+    AttrValue,
+    FunctionDef,
+    NodeDef,
+    OpDef,
+    op_def_registry,
+    types_pb2,
+)
 
 REFERENCE_OFFSET = 100  # DT_FLOAT_REF is DT_FLOAT + 100, and so on
 RESOURCE: int = types_pb2.DT_RESOURCE
@@ -53,6 +60,13 @@ class Kind:
         return tuple(attr.name for attr in declared if attr.type in ("func", "list(func)"))
 
     @cached_property
+    def unset_attributes(self) -> tuple[str, ...]:
+        """Those that the op requires and the node does not have."""
+        declared = self.definition.attr if self.definition else ()
+        required = (attr.name for attr in declared if not attr.HasField("default_value"))
+        return tuple(name for name in required if name not in self.attribute_names)
+
+    @cached_property
     def writes_variable(self) -> bool:
         return self.op in ops.VARIABLE_WRITES or self.op.startswith(ops.VARIABLE_WRITE_PREFIXES)
 
@@ -75,14 +89,18 @@ class Kind:
 
 
 class KindTable:
-    """Numbers the kinds of one graph's nodes."""
+    """Numbers the kinds of nodes that share a function library."""
 
     def __init__(self, functions: Mapping[str, FunctionDef]) -> None:
         self.kinds: list[Kind] = []
         self._functions = functions
+        self._input_count = self._output_count = 0  # over the kinds, which store a type for each
         self._numbers: dict[Hashable, int] = {}
         # By op and attribute names: which typing attributes to read, and from which field.
         self._readers: dict[Hashable, list[tuple[str, str]]] = {}
+
+    def kind(self, node: NodeDef) -> Kind:
+        return self.kinds[self.number(node, node.op)]
 
     def number(self, node: NodeDef, op: str) -> int:
         attributes = node.attr
@@ -97,14 +115,21 @@ class KindTable:
             key += (value.type if field == "type" else _typing_value(value, field),)
         number = self._numbers.get(key)
         if number is None:
-            number = self._numbers[key] = len(self.kinds)
-            self.kinds.append(self._kind(node))
+            number = self._numbers[key] = self._add(self._new_kind(node))
         return number
+
+    def _add(self, kind: Kind) -> int:
+        self._input_count += len(kind.inputs)
+        self._output_count += len(kind.outputs)
+        count = max(self._input_count, self._output_count)
+        limits.check_count("tensors", count, limits.MAX_TENSORS)
+        self.kinds.append(kind)
+        return len(self.kinds) - 1
 
     def _definition(self, op: str) -> OpDef | None:
         return self._functions[op].signature if op in self._functions else op_def_registry.get(op)
 
-    def _kind(self, node: NodeDef) -> Kind:
+    def _new_kind(self, node: NodeDef) -> Kind:
         definition, names = self._definition(node.op), frozenset(node.attr)
         is_function = node.op in self._functions
         if definition is None:
@@ -119,12 +144,20 @@ class KindTable:
         inputs, input_ranges = _flatten(node, definition.input_arg, typing)
         outputs, output_ranges = _flatten(node, definition.output_arg, typing)
         return Kind(
-            node.op, names, definition, inputs, outputs, typing, input_ranges, output_ranges,
+            node.op,
+            names,
+            definition,
+            inputs=inputs,
+            outputs=outputs,
+            typing=typing,
+            input_ranges=input_ranges,
+            output_ranges=output_ranges,
             is_function=is_function,
-        )  # fmt: skip
+        )
 
 
 def _typing_fields(definition: OpDef | None) -> list[tuple[str, str]]:
+    """The name and the type of each attribute that sets a tensor's type or a count of tensors."""
     if definition is None:
         return []
     counts = {arg.number_attr for arg in (*definition.input_arg, *definition.output_arg)}
@@ -135,15 +168,16 @@ def _typing_fields(definition: OpDef | None) -> list[tuple[str, str]]:
     ]
 
 
-def _typing_value(value: Any, field: str) -> Any:
+def _typing_value(value: AttrValue, field: str) -> Any:
     if field == "list(type)":
         return tuple(value.list.type)
     return value.type if field == "type" else value.i
 
 
 def _flatten(
-    node: NodeDef, arguments: Sequence[Any], typing: Mapping[str, Any]
+    node: NodeDef, arguments: Sequence[OpDef.ArgDef], typing: Mapping[str, Any]
 ) -> tuple[tuple[int, ...], dict[str, range]]:
+    """The type of each input or output, and where each named one lies among them."""
     dtypes: list[int] = []
     ranges = {}
     for argument in arguments:
@@ -151,10 +185,10 @@ def _flatten(
             listed = list(typing.get(argument.type_list_attr, ()))
         else:
             count = typing.get(argument.number_attr, 1)
-            if not 0 <= count <= limits.MAX_NODE_TENSORS:
+            if not 0 <= count <= limits.MAX_TENSORS:
                 raise MalformedGraphError(
                     f'Node "{node.name}" ({node.op}) has a bad attribute "{argument.number_attr}": '
-                    f"expected a count from 0 to {limits.MAX_NODE_TENSORS:,}, got {count:,}.",
+                    f"expected a count from 0 to {limits.MAX_TENSORS:,}, got {count:,}.",
                     node=node.name,
                 )
             listed = [argument.type or typing.get(argument.type_attr, 0)] * count

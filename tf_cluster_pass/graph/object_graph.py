@@ -13,8 +13,9 @@ from tf_cluster_pass.arrays import indices
 from tf_cluster_pass.graph.calls import Call
 from tf_cluster_pass.graph.program import Step
 from tf_cluster_pass.graph.view import CONTROL, Graph, Tensor
-from tf_cluster_pass.tf_internals import MetaGraphDef
+from tf_cluster_pass.tf_internals import MetaGraphDef, TensorShapeProto
 
+_ROOT = 0  # the node id of the saved object itself
 # Keras 2 saves these for its own loader. Each is one more trace of the whole model.
 _KERAS_LOADER_FUNCTIONS = frozenset({
     "_default_save_signature", "call_and_return_all_conditional_losses",
@@ -28,20 +29,26 @@ def link_variables(meta_graph: MetaGraphDef, main: Graph, calls: Sequence[Call])
     links = {}
     for call in calls:
         if call.bodies[0] in objects.concrete_functions:
+            # What a function captures is passed last.
             bound = objects.concrete_functions[call.bodies[0]].bound_inputs
             passed = main.data_inputs(call.node)
             for saved, tensor in zip(reversed(bound), reversed(passed), strict=False):
                 if saved in variables and main.kind(tensor.node).op == "VarHandleOp":
                     links[saved] = tensor.node
-    # No signature uses the others, so any handle of the same type and shape stands for them.
-    spare: dict[Any, dict[str, int]] = {}
-    taken = set(links.values())
-    for node in indices(main.is_op({"VarHandleOp"})) if len(links) < len(variables) else ():
+    unlinked = {saved: variable for saved, variable in variables.items() if saved not in links}
+    return links | (_link_by_likeness(main, unlinked, set(links.values())) if unlinked else {})
+
+
+def _link_by_likeness(main: Graph, variables: Mapping[int, Any], taken: set[int]) -> dict[int, int]:
+    """No signature uses these, so any handle of the same type and shape stands for them."""
+    spare: dict[tuple[int, ...], dict[str, int]] = {}
+    for node in indices(main.is_op({"VarHandleOp"})):
         attributes = main.nodes[node].attr
         if node not in taken and "dtype" in attributes and "shape" in attributes:
             layout = _layout(attributes["dtype"].type, attributes["shape"].shape)
             spare.setdefault(layout, {})[main.names[node]] = node
-    for by_name in (True, False):
+    links: dict[int, int] = {}
+    for by_name in (True, False):  # a handle of the variable's own name is the best match
         for saved, variable in variables.items():
             alike = spare.get(_layout(variable.dtype, variable.shape))
             if saved not in links and alike and (variable.name in alike or not by_name):
@@ -49,19 +56,20 @@ def link_variables(meta_graph: MetaGraphDef, main: Graph, calls: Sequence[Call])
     return links
 
 
-def _layout(dtype: int, shape: Any) -> tuple[int, ...]:
+def _layout(dtype: int, shape: TensorShapeProto) -> tuple[int, ...]:
     return (dtype, *(dimension.size for dimension in shape.dim))
 
 
 def saved_functions(meta_graph: MetaGraphDef, has_signatures: bool) -> dict[str, str]:
     """The functions that users call on the loaded object: a label for each library name.
 
-    With signatures, these are the root object's own. Without, its children's count too.
+    These are the root object's own. If it has none, and no signatures, its descendants' count.
     """
     nodes = meta_graph.object_graph_def.nodes
     labels: dict[str, str] = {}
-    owners, seen = [("", 0)] if nodes else [], {0}
-    for prefix, owner in owners:
+    owners = [("", _ROOT)] if nodes else []
+    seen = {_ROOT}
+    for prefix, owner in owners:  # grows as children are met
         for child in nodes[owner].children:
             if child.node_id in seen or not 0 <= child.node_id < len(nodes):
                 continue
@@ -75,7 +83,7 @@ def saved_functions(meta_graph: MetaGraphDef, has_signatures: bool) -> dict[str,
                     labels.setdefault(name, f"{label}[{trace}]" if len(names) > 1 else label)
             if saved.HasField("user_object"):
                 owners.append((f"{label}.", child.node_id))
-        if has_signatures or (labels and owner == 0):
+        if has_signatures or (labels and owner == _ROOT):
             break
     return labels
 

@@ -44,6 +44,7 @@ class Program:
     variables: Mapping[int, int]
     # The graph comes from Grappler: it is pruned, runs as a whole, and has no function bodies.
     is_live: bool = False
+    warnings: Sequence[str] = ()  # of nodes that TensorFlow cannot run
 
     @property
     def main(self) -> Graph:

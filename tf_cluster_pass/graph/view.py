@@ -7,14 +7,15 @@ in order, so input `k` of a node is its `k`-th edge.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from tf_cluster_pass.arrays import BoolArray, IntArray, grouped, indices, ints, mask_of
+from tf_cluster_pass.errors import MalformedGraphError
 from tf_cluster_pass.graph.kinds import REFERENCE_OFFSET, Kind
 from tf_cluster_pass.tf_internals import FunctionDef, NodeDef
 
@@ -43,6 +44,8 @@ class Graph:
     arguments: range = range(0)
     results: range = range(0)
     control_results: tuple[int, ...] = ()  # nodes that a function runs for their effects
+    # By node, where one input in the proto names a whole list: a name for each of the edges.
+    spelled_out: Mapping[int, Sequence[str]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -51,6 +54,12 @@ class Graph:
     def own_count(self) -> int:
         """How many nodes the proto itself holds."""
         return len(self) - len(self.arguments) - len(self.results)
+
+    @property
+    def tensor_count(self) -> int:
+        """How many outputs the proto's own nodes have, as far as their ops are known."""
+        by_kind = ints([len(kind.outputs) for kind in self.kinds])
+        return int(by_kind[self.kind_of[: self.own_count]].sum())
 
     def kind(self, node: int) -> Kind:
         return self.kinds[int(self.kind_of[node])]
@@ -137,3 +146,7 @@ class Graph:
         """The node as messages name it: "add" (AddV2) in function "f"."""
         place = f' in function "{self.name}"' if self.function is not None else ""
         return f'"{self.names[node]}" ({self.kind(node).op}){place}'
+
+    def malformed(self, node: int, fault: str) -> MalformedGraphError:
+        """The error that reads: Node "add" (AddV2) FAULT"""
+        return MalformedGraphError(f"Node {self.describe(node)} {fault}", node=self.names[node])

@@ -21,6 +21,7 @@ from tf_cluster_pass.graph.kinds import RESOURCE
 from tf_cluster_pass.graph.program import Program
 from tf_cluster_pass.graph.reach import reached
 from tf_cluster_pass.graph.view import CONTROL, MAIN, Graph
+from tf_cluster_pass.rewriting.encapsulate.wrap import unused_name
 from tf_cluster_pass.tf_internals import GraphDef, NodeDef
 
 _PLUMBING = ops.BOUNDARY | {"Const", "Identity", "NoOp", "VarHandleOp"}
@@ -109,7 +110,7 @@ class _Inliner:
         self.inlined.add(body.name)
         self._added_count += added
         limits.check_count("nodes from inlined calls", self._added_count, limits.MAX_EXPANDED_NODES)
-        limits.check_count("bytes from inlined calls", self._copied_bytes, limits.MAX_TEXT_MODEL_BYTES)
+        limits.check_count("bytes from inlined calls", self._copied_bytes, limits.MAX_INLINED_BYTES)
 
     def _takes_bodies(self, graph: Graph) -> bool:
         if graph.function is None and self._program.meta_graph.HasField("object_graph_def"):
@@ -293,8 +294,7 @@ def _end_with(call: NodeDef, body: Graph, results: Sequence[str], finished: Iter
 
 
 def _unique(name: str, taken: set[str]) -> str:
-    while name in taken:
-        name += "_"
+    name = unused_name(name, taken)
     taken.add(name)
     return name
 

@@ -1,0 +1,109 @@
+"""Holds a graph against the definitions of its ops.
+
+A fault for which every TensorFlow loader refuses the graph is an error. One that a session
+overlooks until the node runs is only a warning. An unknown op has nothing to be held against.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Iterator
+from itertools import chain
+
+import numpy as np
+
+from tf_cluster_pass.arrays import IntArray, indices, ints
+from tf_cluster_pass.errors import MalformedGraphError
+from tf_cluster_pass.graph.calls import functions_named
+from tf_cluster_pass.graph.dtypes import dtype_name
+from tf_cluster_pass.graph.kinds import REFERENCE_OFFSET, Kind
+from tf_cluster_pass.graph.view import CONTROL, Graph
+from tf_cluster_pass.tf_internals import op_def_registry
+
+
+def check_nodes(graph: Graph) -> None:
+    """Needs no edges."""
+    if "" in graph.index:
+        raise graph.malformed(graph.index[""], "has no name.")
+    for node in indices(graph.is_op({""}))[:1]:
+        raise graph.malformed(node, 'has no op type: expected one such as "MatMul".')
+    for node in indices(graph.where(_lacks_type_or_count))[:1]:
+        lacking = graph.kind(node).missing_attribute
+        raise graph.malformed(node, f'lacks the attribute "{lacking}", which its op requires.')
+
+
+def _lacks_type_or_count(kind: Kind) -> bool:
+    # In a template function, the attribute is there and waits for the caller's value.
+    return bool(kind.missing_attribute) and kind.missing_attribute not in kind.attribute_names
+
+
+def check_edges(graph: Graph) -> None:
+    _check_inputs(graph)
+    _check_outputs(graph)
+    _check_dtypes(graph)
+
+
+def _check_inputs(graph: Graph) -> None:
+    actual = np.bincount(graph.target[graph.source_slot != CONTROL], minlength=len(graph))
+    for node in graph.target[graph.target_slot >= actual[graph.target]][:1].tolist():
+        raise graph.malformed(
+            node, "lists a control input before a data input: expected the control inputs last."
+        )
+    expected = _by_node(graph, [len(kind.inputs) for kind in graph.kinds])
+    for node in indices((expected >= 0) & (expected != actual))[:1]:
+        raise graph.malformed(
+            node, f"has the wrong number of inputs: expected {expected[node]}, got {actual[node]}."
+        )
+
+
+def _check_outputs(graph: Graph) -> None:
+    available = _by_node(graph, [len(kind.outputs) for kind in graph.kinds])[graph.source]
+    for edge in indices((available >= 0) & (graph.source_slot >= available))[:1]:
+        count, source = available[edge], graph.describe(int(graph.source[edge]))
+        expected = f"expected an index from 0 to {count - 1}" if count else "it has no outputs"
+        raise graph.malformed(
+            int(graph.target[edge]),
+            f"takes output {graph.source_slot[edge]} of {source}: {expected}.",
+        )
+
+
+def _by_node(graph: Graph, by_kind: list[int]) -> IntArray:
+    """Each node's count, or -1 where its op is unknown."""
+    return np.where(graph.where(lambda kind: kind.definition), ints(by_kind)[graph.kind_of], -1)
+
+
+def _check_dtypes(graph: Graph) -> None:
+    given, expected = graph.edge_dtype % REFERENCE_OFFSET, graph.expected_dtype % REFERENCE_OFFSET
+    for edge in indices((expected != 0) & (given != expected))[:1]:
+        node = int(graph.target[edge])
+        raise MalformedGraphError(
+            f"Input {graph.target_slot[edge]} of node {graph.describe(node)} has the wrong type: "
+            f"expected {dtype_name(expected[edge])}, got {dtype_name(given[edge])} from "
+            f'"{graph.names[graph.source[edge]]}".',
+            node=graph.names[node],
+        )
+
+
+def warnings_of(graphs: Iterable[Graph], functions: Container[str]) -> list[str]:
+    """One warning for all the nodes that TensorFlow cannot run, or none."""
+    faults = [
+        fault
+        for graph in graphs
+        for fault in chain(_missing_attributes(graph), _missing_functions(graph, functions))
+    ]
+    if not faults:
+        return []
+    more = f" Faults of this kind in the model: {len(faults):,}." if len(faults) > 1 else ""
+    return [f"Node {faults[0]}, so TensorFlow cannot run it. Export the model again.{more}"]
+
+
+def _missing_attributes(graph: Graph) -> Iterator[str]:
+    for node in indices(graph.where(lambda kind: kind.unset_attributes)):
+        yield f'{graph.describe(node)} lacks the attribute "{graph.kind(node).unset_attributes[0]}"'
+
+
+def _missing_functions(graph: Graph, functions: Container[str]) -> Iterator[str]:
+    for node in indices(graph.where(lambda kind: kind.function_attributes)):
+        for name in sorted(set(functions_named([graph.nodes[node]]))):
+            # An optional function has an empty name, and a gradient may be that of an op.
+            if name and name not in functions and op_def_registry.get(name) is None:
+                yield f'{graph.describe(node)} needs the function "{name}", which the model lacks'
