@@ -4,7 +4,6 @@ import io
 import os
 import random
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -103,20 +102,20 @@ def damaged(samples):
         yield bytes(data)
 
 
-def test_a_damaged_model_is_refused_or_can_be_written_and_read_again():
+def test_a_damaged_model_is_refused_or_can_be_written_and_read_again(tmp_path):
     protos = [small_graph(), small_meta_graph(), small_saved_model()]
     samples = [proto.SerializeToString(deterministic=True) for proto in protos]
     samples += [text_format.MessageToString(proto).encode() for proto in protos]
     refused = 0
     for data in damaged(samples):
         try:
-            first = parse_model(data, Path("model"))
+            first = parse_model(put(tmp_path / "model", data))
         except BadInputError as error:
-            assert '"model"' in error.problem and error.hint
+            assert 'model"' in error.problem and error.hint
             refused += 1
         else:
             pieces = serialize(content_of(first.container, first.kind), as_text=first.is_text)
-            assert parse_model(b"".join(pieces), Path("again")).kind == first.kind
+            assert parse_model(put(tmp_path / "again", b"".join(pieces))).kind == first.kind
     assert 0 < refused < CASES
 
 

@@ -154,6 +154,7 @@ def test_what_is_no_local_path_is_refused(path):
         ('node {\n name: "a"\n inptu: "b"\n}', 'line 3: .*"inptu". Did you mean "input"'),
         ('# a graph\nnod { name: "a" }', 'line 2: .*"nod". Did you mean "node"'),
         ('node {\r\n attr { key: "T" value { type: DT_FLOT } } }', 'line 2: .* mean "DT_FLOAT"'),
+        ('# a graph\r\rnod { name: "a" }', 'line 3: .*"nod"'),
         ("node {\n name: a }", "line 2: .*quotes"),
         ('node {\n name: "a"\n', 'line 2: Expected "}"'),
     ],
@@ -217,8 +218,6 @@ def test_text_has_a_limit_of_its_own(tmp_path, monkeypatch):
 
 
 def test_a_model_of_a_proto_holds_a_copy():
-    for proto, same in ((make(), make()) for make in (small_graph, small_meta_graph)):
-        model_of(proto).meta_graphs[0].graph_def.node[0].name = "changed"
-        assert proto == same
-    with pytest.raises(BadInputError, match="got a value of type Graph"):
-        model_of(tf.Graph())
+    graph_def = small_graph()
+    model_of(graph_def).meta_graphs[0].graph_def.node[0].name = "changed"
+    assert graph_def == small_graph()

@@ -1,5 +1,7 @@
 import os
+import tracemalloc
 
+import numpy as np
 import pytest
 import tensorflow as tf
 from google.protobuf import text_format
@@ -69,6 +71,17 @@ def test_fields_of_a_newer_tensorflow_survive(tmp_path, level):
     levels[level].MergeFromString(UNKNOWN_FIELD)
     put(tmp_path / "in" / "saved_model.pb", proto)
     assert contents(copy(tmp_path / "in", tmp_path / "out")) == contents(tmp_path / "in")
+
+
+def test_a_large_constant_becomes_protobufs_own_text_in_little_memory(g):
+    g.const("w", np.random.default_rng(0).integers(0, 256, 2**19 + 5, dtype=np.uint8))
+    tracemalloc.start()
+    pieces = serialize(g.graph_def, as_text=True)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    text = text_format.MessageToString(g.graph_def).encode()
+    assert b"".join(pieces) == text
+    assert peak < 3 * len(text)
 
 
 def test_pieces_join_to_protobufs_own_bytes(exported):

@@ -34,14 +34,8 @@ def write_file(path: AnyPath, data: bytes) -> None:
         if path.exists() and not path.is_file():
             path.write_bytes(data)  # /dev/stdout or a pipe must not be replaced
             return
-        target = Path(os.path.realpath(path))
-        _make_parents(target)
-        draft = target.with_name(_DRAFT_PREFIX + secrets.token_hex(8))
-        try:
+        with publishing(path, replace=True) as draft:
             write_pieces(draft, [data])
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
 
 
 def write_pieces(path: Path, pieces: Iterable[bytes]) -> None:

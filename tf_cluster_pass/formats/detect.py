@@ -16,8 +16,9 @@ from google.protobuf.message import DecodeError, Message
 from tf_cluster_pass import limits
 from tf_cluster_pass.errors import BadInputError, did_you_mean
 from tf_cluster_pass.formats import foreign
-from tf_cluster_pass.formats.disk import check_size
+from tf_cluster_pass.formats.disk import RIGHT_FILE, check_size, read_file
 from tf_cluster_pass.formats.text import decode_file, decode_text, parse_text
+from tf_cluster_pass.formats.text_lines import line_at
 from tf_cluster_pass.tf_internals import GraphDef, MetaGraphDef, SavedModel
 
 _OP_TYPE = re.compile(r"[A-Za-z_][^\x00-\x1f]*")
@@ -26,6 +27,8 @@ _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x19]")
 _SNIFFED_BYTES = 4096
 _SNIFFED_NODES = 100
 _EXPORT_AGAIN = "export or copy the model again."
+_TOO_LARGE = "keep large weights in a SavedModel's variables, which may have any size."
+_SAVE_BINARY = "save it in binary form, as tf.io.write_graph(..., as_text=False) does."
 
 
 class Kind(Enum):
@@ -56,8 +59,21 @@ def content_of(container: SavedModel, kind: Kind) -> Message:
     return message
 
 
-def parse_model(data: bytes, path: Path) -> Parsed:
-    """Reads the bytes of a model file. `path` is for messages."""
+def parse_model(path: Path) -> Parsed:
+    data = read_file(path, "a model", limits.MAX_PROTO_BYTES, _TOO_LARGE)
+    if parsed := _parse_binary_model(data):
+        return parsed
+    if error := foreign.recognise(data, path):
+        raise error
+    if not _looks_like_text(data):
+        raise _unreadable_binary(data, path)
+    check_size(path, "a model in text form", len(data), limits.MAX_TEXT_MODEL_BYTES, _SAVE_BINARY)
+    text = decode_file(data, path)
+    del data  # parsing text needs the memory
+    return _parse_text_model(text, path)
+
+
+def _parse_binary_model(data: bytes) -> Parsed | None:
     for kind in Kind:
         container = _empty_container(kind)
         try:
@@ -66,12 +82,7 @@ def parse_model(data: bytes, path: Path) -> Parsed:
             continue
         if _has_nodes(container):
             return Parsed(kind, False, container)
-    if error := foreign.recognise(data, path):
-        raise error
-    if _looks_like_text(data):
-        check_size(path, "a model in text form", len(data), limits.MAX_TEXT_MODEL_BYTES)
-        return _parse_text_model(decode_file(data, path), path)
-    raise _unreadable_binary(data, path)
+    return None
 
 
 def _empty_container(kind: Kind) -> SavedModel:
@@ -100,13 +111,13 @@ def _looks_like_text(data: bytes) -> bool:
 def _parse_text_model(text: str, path: Path) -> Parsed:
     first = _FIRST_FIELD.match(text)
     if first is None:
-        raise foreign.refusal(path, "text, but not a graph", "check that it is the right file.")
+        raise foreign.refusal(path, "text, but not a graph", RIGHT_FILE)
     kind = _KIND_OF_FIELD.get(first[1])
     if kind is None:
-        line = text.count("\n", 0, first.start(1)) + 1
+        line, field = line_at(text, first.start(1)), first[1][:80]
         raise BadInputError(
-            f'Cannot read "{path}", line {line}: no model has a field "{first[1][:80]}".'
-            f"{did_you_mean(first[1][:80], _KIND_OF_FIELD)} Expected {foreign.EXPECTED}.",
+            f'Cannot read "{path}", line {line}: no model has a field "{field}".'
+            f"{did_you_mean(field, _KIND_OF_FIELD)} Expected {foreign.EXPECTED}.",
             hint="correct that line, or check that it is the right file.",
         )
     container = _empty_container(kind)
@@ -126,4 +137,4 @@ def _unreadable_binary(data: bytes, path: Path) -> BadInputError:
     if data.startswith((b"\n", b"\x08\x01", b"\x12")):
         what = "cut short, damaged, or nested deeper than protobuf's 100 levels"
         return foreign.refusal(path, f"{what} ({len(data):,} bytes)", _EXPORT_AGAIN)
-    return foreign.refusal(path, "in no known format", "check that it is the right file.")
+    return foreign.refusal(path, "in no known format", RIGHT_FILE)

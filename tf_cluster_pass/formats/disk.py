@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,7 @@ from tf_cluster_pass.units import format_size
 AnyPath = str | os.PathLike[str]
 
 BLOCK_BYTES = 2**20
+RIGHT_FILE = "check that it is the right file."
 
 _HINTS = {
     errno.ENOMEM: "check that it is the right file, or give the process more memory.",
@@ -29,12 +31,15 @@ _HINTS = {
 }
 
 
-def as_path(value: AnyPath, what: str) -> Path:
-    """A user's path, with "~" expanded. Path("") would silently mean the working folder."""
+def as_path(value: AnyPath, what: str, hint: str = "give a str or a Path.") -> Path:
+    """A user's path, with "~" expanded. Path("") would silently mean the working folder.
+
+    `hint` is for a value that is no path at all.
+    """
     if not isinstance(value, str | os.PathLike):
         raise BadInputError(
             f"Expected the path of {what}, got a value of type {type(value).__name__}.",
-            hint="give a str or a Path. For a GraphDef in memory, use tcp.optimize.",
+            hint=hint,
         )
     text = os.fspath(value)
     if not text or "\0" in text:
@@ -45,6 +50,11 @@ def as_path(value: AnyPath, what: str) -> Path:
             hint="work on a copy on this machine.",
         )
     return Path(os.path.expanduser(text))
+
+
+def as_model_path(value: AnyPath) -> Path:
+    hint = "save the model, and give its path. For a GraphDef in memory, use tcp.optimize."
+    return as_path(value, "a model", hint)
 
 
 @contextmanager
@@ -60,6 +70,14 @@ def explained(action: str, path: Path) -> Iterator[None]:
         raise BadInputError(problem, hint=hint) from None
 
 
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with explained("write to the temporary folder", Path(tempfile.gettempdir())):
+        folder = tempfile.TemporaryDirectory(prefix="tf-cluster-pass-", ignore_cleanup_errors=True)
+    with folder as name:
+        yield Path(name)
+
+
 def _names_beside(path: Path) -> list[str]:
     try:
         return sorted(name for name in os.listdir(path.parent) if name != path.name)
@@ -67,28 +85,27 @@ def _names_beside(path: Path) -> list[str]:
         return []
 
 
-def read_file(path: Path, what: str, limit: int) -> bytes:
-    """All of a file or a pipe, unless it holds more than `limit` bytes."""
+def read_file(path: Path, what: str, limit: int, hint: str = RIGHT_FILE) -> bytes:
+    """All of a file or a pipe. `hint` is for one that holds more than `limit` bytes."""
     with explained(f"read {what}", path), path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
-        check_size(path, what, size, limit)
+        check_size(path, what, size, limit, hint)
         try:
             if size:
                 return file.read(size)
             data = bytearray()  # a pipe has no size
             while block := file.read(BLOCK_BYTES):
                 data += block
-                check_size(path, what, len(data), limit)
+                check_size(path, what, len(data), limit, hint)
             return bytes(data)
         except MemoryError:
             raise OSError(errno.ENOMEM, "There is not enough memory to hold it") from None
 
 
-def check_size(path: Path, what: str, size: int, limit: int) -> None:
+def check_size(path: Path, what: str, size: int, limit: int, hint: str) -> None:
     if size > limit:
         raise UnsupportedGraphError(
             f'"{path}" is too large for {what}: expected at most {format_size(limit)}, '
             f"found {format_size(size)}.",
-            hint="check that it is the right file. Large weights belong in a SavedModel's "
-            "variables, which may have any size.",
+            hint=hint,
         )

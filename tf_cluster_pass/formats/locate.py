@@ -85,6 +85,12 @@ def extent(path: Path) -> Path:
     return path.parent if is_in_model else path
 
 
+def names_beside_proto(folder: Path) -> list[str]:
+    """The entries of a SavedModel's folder that an edit of its proto leaves valid."""
+    with explained("read", folder):
+        return sorted(set(os.listdir(folder)) - {*PROTO_NAMES, FINGERPRINT})
+
+
 def companions(proto: Path, *, owns_folder: bool) -> list[Path]:
     """What a SavedModel has besides its proto and fingerprint, each folder before its content.
 
@@ -92,8 +98,7 @@ def companions(proto: Path, *, owns_folder: bool) -> list[Path]:
     does not own its folder may lie among unrelated files, so it brings only the standard ones.
     """
     root = proto.parent
-    with explained("read", root):
-        names = sorted(set(os.listdir(root)) - {*PROTO_NAMES, FINGERPRINT}, reverse=True)
+    names = reversed(names_beside_proto(root))
     pending = [Path(name) for name in names if owns_folder or name in _STANDARD_ENTRIES]
     found = []
     while pending:

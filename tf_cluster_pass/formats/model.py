@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from tf_cluster_pass import limits, progress
-from tf_cluster_pass.errors import BadInputError
 from tf_cluster_pass.formats.detect import Kind, parse_model
-from tf_cluster_pass.formats.disk import AnyPath, as_path, explained, read_file
+from tf_cluster_pass.formats.disk import AnyPath, as_model_path, scratch_folder
 from tf_cluster_pass.formats.keras_export import export_keras, keras_suffix
 from tf_cluster_pass.formats.locate import BINARY_PROTO, find_model
 from tf_cluster_pass.tf_internals import GraphDef, MetaGraphDef, SavedModel
@@ -41,7 +39,7 @@ class Model:
 @contextmanager
 def open_model(path: AnyPath) -> Iterator[Model]:
     """Reads any kind of model. A Keras model's exported files last until the block ends."""
-    path = as_path(path, "a model")
+    path = as_model_path(path)
     file = find_model(path)
     suffix = keras_suffix(file)
     if suffix is None:
@@ -51,30 +49,17 @@ def open_model(path: AnyPath) -> Iterator[Model]:
         yield _read(path, export_keras(file, suffix, scratch) / BINARY_PROTO)
 
 
-def model_of(graph: GraphDef | MetaGraphDef) -> Model:
+def model_of(graph_def: GraphDef) -> Model:
     """A Model that holds a copy of the proto."""
+    limits.check_node_count(graph_def)
     container = SavedModel()
-    if isinstance(graph, GraphDef):
-        container.meta_graphs.add().graph_def.CopyFrom(graph)
-        return Model(Kind.GRAPH_DEF, container)
-    if isinstance(graph, MetaGraphDef):
-        container.meta_graphs.add().CopyFrom(graph)
-        return Model(Kind.META_GRAPH, container)
-    raise BadInputError(
-        f"Expected a GraphDef or a MetaGraphDef, got a value of type {type(graph).__name__}.",
-        hint="pass graph.as_graph_def(), or give a model's path to tcp.plan or tcp.rewrite.",
-    )
-
-
-@contextmanager
-def scratch_folder() -> Iterator[Path]:
-    with explained("write to the temporary folder", Path(tempfile.gettempdir())):
-        folder = tempfile.TemporaryDirectory(prefix="tf-cluster-pass-", ignore_cleanup_errors=True)
-    with folder as name:
-        yield Path(name)
+    container.meta_graphs.add().graph_def.CopyFrom(graph_def)
+    return Model(Kind.GRAPH_DEF, container)
 
 
 def _read(path: Path, file: Path) -> Model:
     with progress.stage("Reading the model"):
-        parsed = parse_model(read_file(file, "a model", limits.MAX_PROTO_BYTES), file)
+        parsed = parse_model(file)
+    for meta_graph in parsed.container.meta_graphs:
+        limits.check_node_count(meta_graph.graph_def)
     return Model(parsed.kind, parsed.container, path, file, parsed.is_text)

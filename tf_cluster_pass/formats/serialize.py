@@ -9,12 +9,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from google.protobuf import text_format
+from google.protobuf import text_encoding, text_format
 from google.protobuf.message import DecodeError, EncodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from tf_cluster_pass import limits
 from tf_cluster_pass.errors import UnsupportedGraphError
+from tf_cluster_pass.tf_internals import TensorProto
 from tf_cluster_pass.units import format_size
 
 # The field of each enclosing message under which its nodes lie.
@@ -26,6 +27,8 @@ _NODE_FIELDS = {
 }
 _LENGTH_DELIMITED = 2
 _SHORT_PIECE_BYTES = 1024
+_ESCAPED_BLOCK_BYTES = 2**16
+_CONTENT_START = 'tensor_content: "'
 
 
 def serialize(message: Message, *, as_text: bool = False) -> list[bytes]:
@@ -39,21 +42,45 @@ def serialize(message: Message, *, as_text: bool = False) -> list[bytes]:
         raise _too_large(format_size(size))
     if as_text:
         pieces.clear()
-        text_format.PrintMessage(message, _Encoder(pieces))
+        return _TextPrinter().print(message)
     return pieces
 
 
-class _Encoder:
-    """A text stream that keeps what it is given as UTF-8, without joining the long parts."""
+class _TextPrinter:
+    """Prints protobuf's text format as pieces of UTF-8, and never joins the long ones.
 
-    def __init__(self, pieces: list[bytes]) -> None:
-        self._pieces = pieces
+    Protobuf escapes a tensor's content in one go, with a list entry for each byte. So a large
+    tensor is printed only up to its opening quote, and its content then follows in blocks.
+    """
+
+    def __init__(self) -> None:
+        self._pieces: list[bytes] = []
+        self._held_back = b""
+
+    def print(self, message: Message) -> list[bytes]:
+        text_format.PrintMessage(message, self, message_formatter=self._start_large_tensor)
+        return self._pieces
+
+    def _start_large_tensor(self, message: Message, indent: int, _one_line: bool) -> str | None:
+        content = message.tensor_content if isinstance(message, TensorProto) else b""
+        if len(content) <= _ESCAPED_BLOCK_BYTES:
+            return None
+        self._held_back = content
+        others = {f.name: value for f, value in message.ListFields() if f.name != "tensor_content"}
+        head = text_format.MessageToString(TensorProto(**others), indent=indent)
+        return f"{head}{' ' * indent}{_CONTENT_START}".lstrip()  # protobuf indents the first line
 
     def write(self, text: str) -> None:
         if self._pieces and len(self._pieces[-1]) + len(text) < _SHORT_PIECE_BYTES:
             self._pieces[-1] += text.encode()
         else:
             self._pieces.append(text.encode())
+        if self._held_back and text.endswith(_CONTENT_START):
+            content, self._held_back = self._held_back, b""
+            for start in range(0, len(content), _ESCAPED_BLOCK_BYTES):
+                block = content[start : start + _ESCAPED_BLOCK_BYTES]
+                self._pieces.append(text_encoding.CEscape(block, as_utf8=False).encode())
+            self._pieces.append(b'"')
 
 
 def _pieces(message: Message) -> Iterator[bytes]:

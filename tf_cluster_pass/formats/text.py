@@ -13,7 +13,8 @@ from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError, EncodeError, Message
 
 from tf_cluster_pass.errors import BadInputError, did_you_mean
-from tf_cluster_pass.formats.text_lines import TextLines
+from tf_cluster_pass.formats.disk import RIGHT_FILE
+from tf_cluster_pass.formats.text_lines import TextLines, line_at
 
 _UNKNOWN_FIELD = re.compile(r'Message type "([\w.]+)" has no field named "(.*?)"', re.DOTALL)
 _UNKNOWN_VALUE = re.compile(r'Enum type "([\w.]+)" has no value named (\w+)')
@@ -72,7 +73,8 @@ def parse_json(text: str, message: Message, path: Path) -> None:
     except RecursionError:
         raise _too_deep(path) from None
     except json.JSONDecodeError as error:
-        raise _error(path, error.lineno, f"this is not valid JSON: {error.msg}.") from None
+        reason = f"this is not valid JSON: {error.msg}."
+        raise _error(path, line_at(text, error.pos), reason) from None
     except (json_format.ParseError, ValueError, TypeError) as error:
         unknown = _UNKNOWN_FIELD.search(str(error))
         keys = [unknown[2]] if unknown else _BAD_JSON_FIELD.findall(str(error))
@@ -83,7 +85,7 @@ def parse_json(text: str, message: Message, path: Path) -> None:
 def _lines_of_key(text: str, key: str) -> str:
     """Parsed JSON keeps no positions, so a key that is used twice gives "3 or 7"."""
     matches = islice(re.finditer(rf'"{re.escape(key)}"\s*:', text), _MAX_LINES_NAMED)
-    lines = {text.count("\n", 0, match.start()) + 1 for match in matches}
+    lines = {line_at(text, match.start()) for match in matches}
     return " or ".join(map(str, sorted(lines)))
 
 
@@ -106,7 +108,7 @@ def _reason(complaint: str, root: Message) -> str:
 
 def _too_deep(path: Path) -> BadInputError:
     reason = "values are nested deeper than the 100 levels that protobuf reads."
-    return _error(path, None, reason, "check that it is the right file.")
+    return _error(path, None, reason, RIGHT_FILE)
 
 
 def _error(path: Path, line: int | str | None, reason: str, hint: str = "") -> BadInputError:

@@ -13,9 +13,14 @@ from collections.abc import Iterator
 
 _LONG_LINE = 2**14
 _LINE = re.compile(r"([^\r\n]*)(?:\r\n?|\n|\Z)")
+_LINE_END = re.compile(r"\r\n?|\n")
 _STRING_START = re.compile(r'\s*\w+\s*:\s*"')
 _ESCAPE = r"\\(?:[0-7]{1,3}|x[0-9a-fA-F]{1,2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)"
 _STRING_PIECE = re.compile(rf'(?:[^"\\]{{1,16}}|{_ESCAPE}){{1,1024}}')
+
+
+def line_at(text: str, position: int) -> int:
+    return 1 + sum(1 for _ in _LINE_END.finditer(text, 0, position))
 
 
 class TextLines:

@@ -15,10 +15,17 @@ from tf_cluster_pass.errors import BadInputError
 from tf_cluster_pass.formats import locate
 from tf_cluster_pass.formats.atomic import publishing, write_pieces
 from tf_cluster_pass.formats.detect import Kind, content_of
-from tf_cluster_pass.formats.disk import BLOCK_BYTES, AnyPath, as_path, explained
+from tf_cluster_pass.formats.disk import (
+    BLOCK_BYTES,
+    AnyPath,
+    as_model_path,
+    as_path,
+    explained,
+    scratch_folder,
+)
 from tf_cluster_pass.formats.fingerprint import write_fingerprint
 from tf_cluster_pass.formats.foreign import LFS_POINTER
-from tf_cluster_pass.formats.model import Model, scratch_folder
+from tf_cluster_pass.formats.model import Model
 from tf_cluster_pass.formats.serialize import serialize
 from tf_cluster_pass.tf_internals import SavedModel
 
@@ -58,7 +65,7 @@ def _check_writable(out: Path) -> None:
 
 def check_apart(model_path: AnyPath, out: AnyPath) -> None:
     """Refuses to write anything, be it a model or a report, over the model or into it."""
-    _refuse_overlap(locate.extent(as_path(model_path, "a model")), as_path(out, "the output"))
+    _refuse_overlap(locate.extent(as_model_path(model_path)), as_path(out, "the output"))
 
 
 def _refuse_overlap(model: Path, out: Path) -> None:
@@ -182,8 +189,7 @@ def staged(model: Model) -> Iterator[Path]:
     with scratch_folder() as folder:
         with explained("write", folder):
             write_pieces(folder / locate.BINARY_PROTO, serialize(container))
-            source = model.saved_model_dir
-            for name in os.listdir(source) if source else []:
-                if source and name not in (*locate.PROTO_NAMES, locate.FINGERPRINT):
+            if source := model.saved_model_dir:
+                for name in locate.names_beside_proto(source):
                     (folder / name).symlink_to(source.absolute() / name)
         yield folder
