@@ -82,7 +82,13 @@ def loaded_model(seed, options, folder):
     program = RandomProgram(seed)
     program.serve = traced(program)
     tf.saved_model.save(program, str(folder / "model"), signatures=program.serve)
-    return run_function(program.serve), run_function(tcp.load(folder / "model", **options).serve)
+    loaded = tcp.load(folder / "model", **options)
+    return run_function(program.serve), run_function(by_name(loaded) if seed % 2 else loaded.serve)
+
+
+def by_name(loaded):
+    signature, names = loaded.signatures["serving_default"], [spec.name for spec in INPUTS]
+    return lambda *inputs: signature(**dict(zip(names, inputs, strict=True)))
 
 
 # How many of 20 cases go each way. Saving and loading takes ten times as long as the others.

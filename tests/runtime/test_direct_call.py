@@ -6,6 +6,7 @@ import tensorflow as tf
 from tests.support import running
 from tests.support.engines import assert_close, values
 from tf_cluster_pass.runtime.offloading.direct_call import shorten_calls
+from tf_cluster_pass.runtime.offloading.engine_swap import Engines
 
 A, B = tf.constant(values(2, 3)), tf.constant(values(2, 3, seed=1))
 
@@ -21,7 +22,7 @@ def models(tmp_path_factory):
 
     folder = str(running.save(module, tmp_path_factory.mktemp("direct") / "model", serve))
     usual, short = tf.saved_model.load(folder), tf.saved_model.load(folder)
-    shorten_calls(short)
+    shorten_calls(short, tf.compat.v1.MetaGraphDef(), Engines())
     return usual, short
 
 
@@ -38,7 +39,7 @@ def test_a_plain_call_takes_the_short_way_and_sees_a_changed_variable(models, mo
 def test_other_calls_go_the_usual_way(models):
     short = models[1].signatures["serving_default"]
     expected = short(left=A, right=B)
-    assert_close(short(left=A.numpy(), right=B), expected)
+    assert_close(short(left=A.numpy().tolist(), right=B), expected)
     assert_close(tf.function(lambda: short(left=A, right=B))(), expected)
     with tf.GradientTape() as tape:
         result = short(left=A, right=B)["z"]

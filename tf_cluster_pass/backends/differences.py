@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import tensorflow as tf
 
 from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.calls import is_call
 from tf_cluster_pass.graph.kinds import Kind
-from tf_cluster_pass.graph.view import Graph, Tensor
+from tf_cluster_pass.graph.origins import constant, origin
+from tf_cluster_pass.graph.view import Graph
 
 _NO_ERROR = "an engine would not raise an error for"
 OUT_OF_RANGE = f"{_NO_ERROR} an index that is out of range"
@@ -65,20 +64,6 @@ def changes_results(graph: Graph) -> bool:
     return any(why and not why.startswith((_NO_ERROR, SATURATES)) for why in found)
 
 
-def source(graph: Graph, tensor: Tensor) -> Tensor:
-    """The same value, before any Identity."""
-    while graph.ops[tensor.node] == "Identity":
-        tensor = graph.input(tensor.node, 0)
-    return tensor
-
-
-def constant(graph: Graph, tensor: Tensor) -> Any:
-    """The value of a Const as an array, or None for any other tensor."""
-    node = graph.nodes[source(graph, tensor).node]
-    is_given = node.op in ops.CONSTANTS and "value" in node.attr
-    return tf.make_ndarray(node.attr["value"].tensor) if is_given else None
-
-
 def _is_random(kind: Kind) -> bool:
     is_stateless = kind.op.startswith("Stateless") and not is_call(kind)
     return is_stateless or kind.op in ops.RANDOM or kind.op.startswith(("Random", "Stateful"))
@@ -97,5 +82,5 @@ def _picks_dimensions(graph: Graph, node: int) -> bool:
     """Whether it is a fixed choice among a tensor's dimensions, as `tf.tensordot` makes."""
     if graph.ops[node] not in ("Gather", "GatherV2"):
         return False
-    values, positions = (source(graph, graph.input(node, slot)).node for slot in (0, 1))
+    values, positions = (origin(graph, graph.input(node, slot)).node for slot in (0, 1))
     return graph.ops[values] == "Shape" and graph.ops[positions] in ops.CONSTANTS

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tf_cluster_pass.arrays import indices
-from tf_cluster_pass.backends.differences import constant, source
+from tf_cluster_pass.graph.origins import constant, origin
 from tf_cluster_pass.graph.view import Graph, Tensor
 
 ACCESSES = frozenset({"TensorListGetItem", "TensorListSetItem"})
@@ -37,8 +37,8 @@ def accesses_in_range(caller: Graph, loop: int, cond: Graph, body: Graph) -> set
 class _Loop:
     def __init__(self, caller: Graph, loop: int, cond: Graph, body: Graph) -> None:
         self._caller, self._cond, self._body = caller, cond, body
-        self._starts = [source(caller, tensor) for tensor in caller.data_inputs(loop)]
-        self._nexts = [source(body, body.input(result, 0)) for result in body.results]
+        self._starts = [origin(caller, tensor) for tensor in caller.data_inputs(loop)]
+        self._nexts = [origin(body, body.input(result, 0)) for result in body.results]
 
     def is_in_range(self, access: int) -> bool:
         body = self._body
@@ -46,7 +46,7 @@ class _Loop:
         if variable is None or self._list_variable(self._nexts[variable]) != variable:
             return False
         length = self._length(self._starts[variable])
-        index = source(body, body.input(access, 1))
+        index = origin(body, body.input(access, 1))
         fixed = self._invariant(body, index)
         if isinstance(fixed, int):
             return fixed >= 0 and _at_most(fixed + 1, length)
@@ -75,7 +75,7 @@ class _Loop:
         terms = [cond.input(cond.results[0], 0)]
         seen = set()
         for term in terms:
-            node = source(cond, term).node
+            node = origin(cond, term).node
             if node not in seen and cond.ops[node] == "LogicalAnd":
                 seen.add(node)
                 terms += cond.data_inputs(node)
@@ -102,11 +102,11 @@ class _Loop:
         return self._amount(self._starts[variable]) if is_passed_on else None
 
     def _amount(self, tensor: Tensor) -> _Amount:
-        graph, tensor = self._caller, source(self._caller, tensor)
+        graph, tensor = self._caller, origin(self._caller, tensor)
         if (number := _integer(graph, tensor)) is not None:
             return number
         if graph.ops[tensor.node] == "StridedSlice":
-            shape, begin, *_ = (source(graph, part) for part in graph.data_inputs(tensor.node))
+            shape, begin, *_ = (origin(graph, part) for part in graph.data_inputs(tensor.node))
             masks = graph.nodes[tensor.node].attr
             used = {name: value.i for name, value in masks.items() if name.endswith("_mask")}
             is_index = used.pop("shrink_axis_mask", 0) == 1 and not any(used.values())
@@ -125,7 +125,7 @@ class _Loop:
 
 
 def _position(graph: Graph, tensor: Tensor) -> int | None:
-    node = source(graph, tensor).node
+    node = origin(graph, tensor).node
     return node - graph.arguments.start if node in graph.arguments else None
 
 

@@ -21,12 +21,12 @@ from tf_cluster_pass.analysis.shapes.values import Value
 from tf_cluster_pass.analysis.static_inputs import static_slots
 from tf_cluster_pass.backends import registry
 from tf_cluster_pass.backends.apply import bodies_in
-from tf_cluster_pass.backends.differences import constant, source
 from tf_cluster_pass.backends.interface import ClusterGraph
 from tf_cluster_pass.device_names import parse_device
 from tf_cluster_pass.errors import ClusterPassError
 from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.kinds import RESOURCE, STRING, VARIANT, Kind
+from tf_cluster_pass.graph.origins import constant, origin
 from tf_cluster_pass.graph.view import Graph, Tensor
 from tf_cluster_pass.planning import Cluster, Plan
 from tf_cluster_pass.rewriting.encapsulate import Part
@@ -180,7 +180,7 @@ def _trial_graph(
     for position, (tensor, value) in enumerate(zip(inputs, values, strict=True)):
         if position not in alone.static_inputs:
             shapes[position] = (value.parts[0] if value.parts else value).shape
-        elif graph.ops[source(graph, tensor).node] in ops.CONSTANTS:
+        elif graph.ops[origin(graph, tensor).node] in ops.CONSTANTS:
             known[position] = constant(graph, tensor)
         elif value.content is not None:
             known[position] = value.array

@@ -7,7 +7,7 @@ such a constant, so variables that TensorFlow computes with stay arguments.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache
 
 from tf_cluster_pass.graph import ops
@@ -15,12 +15,12 @@ from tf_cluster_pass.rewriting.callbacks import READ, SHADOW
 from tf_cluster_pass.tf_internals import FunctionDef, NodeDef, TensorProto
 
 
-def read_only_by_engines(function: FunctionDef, find: Callable[[str], FunctionDef]) -> list[int]:
+def read_only_by_engines(function: FunctionDef, library: Mapping[str, FunctionDef]) -> list[int]:
     """The positions of the arguments that nothing but an engine's callback uses."""
 
     @cache
     def uses(name: str) -> list[list[tuple[NodeDef, int]]]:
-        body = function if name == function.signature.name else find(name)
+        body = library[name]
         found: dict[str, list[tuple[NodeDef, int]]] = {a.name: [] for a in body.signature.input_arg}
         for node in body.node_def:
             for slot, text in enumerate(node.input):
@@ -45,7 +45,7 @@ def read_only_by_engines(function: FunctionDef, find: Callable[[str], FunctionDe
 
 
 def with_handles(
-    function: FunctionDef, name: str, handles: Mapping[int, tuple[TensorProto, str]]
+    function: FunctionDef, handles: Mapping[int, tuple[TensorProto, str]]
 ) -> FunctionDef:
     """`handles` has the value and the device of each argument that the copy does without."""
     bound = FunctionDef(
@@ -54,7 +54,6 @@ def with_handles(
         ret=function.ret,
         control_ret=function.control_ret,
     )
-    bound.signature.name = name
     del bound.signature.input_arg[:]
     constants = {}
     for position, argument in enumerate(function.signature.input_arg):

@@ -7,14 +7,14 @@ are listed in a collection instead.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from itertools import chain
+from collections.abc import Mapping
 from typing import Any
 
 from tf_cluster_pass.attributes import ORIGINAL_DEVICE
 from tf_cluster_pass.graph.program import Program
 from tf_cluster_pass.placement.result import Placement
-from tf_cluster_pass.tf_internals import MetaGraphDef, NodeDef
+from tf_cluster_pass.rewriting.rehearsal import nodes_of
+from tf_cluster_pass.tf_internals import MetaGraphDef
 
 
 def apply_devices(program: Program, placement: Placement) -> None:
@@ -33,7 +33,7 @@ def restore_devices(meta_graph: MetaGraphDef) -> bool:
     was_placed = any(ORIGINAL_DEVICE in node.attr for node in meta_graph.graph_def.node)
     if was_placed:
         _restore_variables(meta_graph)
-    for node in _all_nodes(meta_graph):
+    for node in nodes_of(meta_graph):
         if ORIGINAL_DEVICE in node.attr:
             node.device = node.attr[ORIGINAL_DEVICE].s.decode(errors="replace")
             del node.attr[ORIGINAL_DEVICE]
@@ -44,7 +44,7 @@ def restore_devices(meta_graph: MetaGraphDef) -> bool:
 def clear_devices(meta_graph: MetaGraphDef) -> None:
     """Drops every device choice in the model, for good."""
     restore_devices(meta_graph)
-    for node in _all_nodes(meta_graph):
+    for node in nodes_of(meta_graph):
         node.ClearField("device")
     for variable in _saved_variables(meta_graph).values():
         variable.ClearField("device")
@@ -79,8 +79,3 @@ def _restore_variables(meta_graph: MetaGraphDef) -> None:
 def _saved_variables(meta_graph: MetaGraphDef) -> dict[int, Any]:
     objects = enumerate(meta_graph.object_graph_def.nodes)
     return {saved: holder.variable for saved, holder in objects if holder.HasField("variable")}
-
-
-def _all_nodes(meta_graph: MetaGraphDef) -> Iterator[NodeDef]:
-    graph_def = meta_graph.graph_def
-    return chain(graph_def.node, *(function.node_def for function in graph_def.library.function))

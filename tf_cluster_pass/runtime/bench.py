@@ -17,10 +17,11 @@ from tf_cluster_pass.rewriting import rehearsal
 from tf_cluster_pass.rewriting.encapsulate import cluster_backends, expand_clusters
 from tf_cluster_pass.runtime.distributed import workers
 from tf_cluster_pass.runtime.grappler.live_pause import paused
+from tf_cluster_pass.runtime.offloading.direct_call import shorten_calls
 from tf_cluster_pass.runtime.offloading.engines import process_model, swap_in_engines
 from tf_cluster_pass.runtime.sample_runs import visible
 from tf_cluster_pass.runtime.sample_runs.examples import Array
-from tf_cluster_pass.runtime.sample_runs.execute import RUN_ERRORS, copy_of
+from tf_cluster_pass.runtime.sample_runs.execute import RUN_ERRORS, LoadedRunner, copy_of, reason
 from tf_cluster_pass.runtime.sample_runs.timing import latencies, timed
 from tf_cluster_pass.runtime.sample_runs.workload import (
     Example,
@@ -29,7 +30,6 @@ from tf_cluster_pass.runtime.sample_runs.workload import (
     open_model_for,
 )
 from tf_cluster_pass.runtime.verifying import compare
-from tf_cluster_pass.runtime.verifying.trials import reason
 from tf_cluster_pass.settings import Settings
 from tf_cluster_pass.text import duration, table
 
@@ -133,12 +133,18 @@ def _open(
     stock: Model, row: Row, example: Example, settings: Settings, stack: ExitStack
 ) -> Callable[[], Outputs]:
     model = copy_of(stock)
-    if row.backend != STOCK:
-        process_model(model, replace(settings, backend=row.backend))
-        used = list(cluster_backends(model.meta_graphs[0]).values())
-        row.engines = ", ".join(f"{used.count(name)} {name}" for name in sorted(set(used)))
-        stack.callback(swap_in_engines(model.meta_graphs[0], settings).close)
-    return partial(example.on, stack.enter_context(open_model_for(model, [example.entry])))
+    (meta_graph,) = model.meta_graphs
+    if row.backend == STOCK:
+        return partial(example.on, stack.enter_context(open_model_for(model, [example.entry])))
+    process_model(model, replace(settings, backend=row.backend))
+    used = list(cluster_backends(meta_graph).values())
+    row.engines = ", ".join(f"{used.count(name)} {name}" for name in sorted(set(used)))
+    engines = swap_in_engines(meta_graph, settings)
+    stack.callback(engines.close)
+    runner = stack.enter_context(open_model_for(model, [example.entry]))
+    if isinstance(runner, LoadedRunner) and row.backend != registry.NONE:
+        shorten_calls(runner.loaded, meta_graph, engines)  # as `tcp.load` does
+    return partial(example.on, runner)
 
 
 def _difference(expected: Outputs, actual: Outputs, settings: Settings) -> str:

@@ -1,29 +1,68 @@
-"""A short way into a loaded signature.
+"""Short ways into a loaded signature.
 
-On each call, TensorFlow's Python code looks at every captured variable several times. For a few
-hundred of them that takes a millisecond, which is a fifth of what a small CNN takes on an engine.
-A plain call, eager and with tensors of the declared types and shapes, needs none of it. Every
-other call, and any under a gradient tape, goes the usual way.
+A small CNN takes an engine 5 ms, and TensorFlow adds half as much again around it. A plain call,
+eager and with tensors of the declared types and shapes, needs little of that:
+
+1. It skips TensorFlow's Python code, which looks at every captured variable several times.
+2. If the signature has one engine, and no variable can have changed, it skips the reads of the
+   weights and the callback too: Python calls the engine.
+
+Every other call, and any under a gradient tape, goes the usual way.
 """
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
+from tf_cluster_pass.graph.calls import functions_named
 from tf_cluster_pass.rewriting.bind_handles import read_only_by_engines, with_handles
-from tf_cluster_pass.tf_internals import FunctionDef, TensorProto, eager_context, tape
+from tf_cluster_pass.rewriting.split_at_engine import Split, Stage, split_at_engine
+from tf_cluster_pass.runtime.loading.objects import objects_of
+from tf_cluster_pass.runtime.offloading.engine_runner import Weights
+from tf_cluster_pass.runtime.offloading.engine_swap import Callback, Engines
+from tf_cluster_pass.runtime.offloading.watchpoint import Watchpoint
+from tf_cluster_pass.tf_internals import FunctionDef, MetaGraphDef, TensorProto, eager_context, tape
 
 _EAGER_TENSOR = tf.__internal__.EagerTensor
+_function_numbers = itertools.count()
 
 
-def shorten_calls(loaded: Any) -> None:
-    for signature in getattr(loaded, "signatures", {}).values():
-        if _is_plain(signature):
-            vars(signature)["_call_impl"] = _DirectCall(signature)
+def shorten_calls(loaded: Any, meta_graph: MetaGraphDef, engines: Engines) -> None:
+    """`loaded` is fresh from `meta_graph`, which calls `engines`."""
+    data_counts = {token: len(held.arguments.data) for token, held in engines.by_token.items()}
+    plans = []
+    for signature in filter(_is_plain, getattr(loaded, "signatures", {}).values()):
+        library = _library_of(signature.function_def) if data_counts else {}
+        split = split_at_engine(signature.function_def, library, data_counts) if library else None
+        plans.append((signature, library, split))
+    watchpoint = Watchpoint()
+    if any(split and split.weights.takes for _, _, split in plans):
+        _watch(watchpoint, loaded, meta_graph)
+    for signature, library, split in plans:
+        captures = list(vars(signature)["_captured_inputs"])  # past the watchpoint
+        whole = _WholeCall(signature, library, captures, watchpoint)
+        call = _SplitCall(split, engines.by_token[split.token], whole) if split else whole
+        vars(signature)["_call_impl"] = _Entrance(signature, call)
+
+
+def _watch(watchpoint: Watchpoint, loaded: Any, meta_graph: MetaGraphDef) -> None:
+    saved = meta_graph.object_graph_def.nodes
+    if not saved or any(held.HasField("resource") for held in saved):
+        return  # a dataset or the like may hold a handle where Python cannot count it
+    objects = objects_of(loaded)
+    traces = {
+        id(trace): trace
+        for function in objects.functions.values()
+        for trace in getattr(function, "concrete_functions", [function])
+    }
+    watchpoint.watch(list(objects.variables.values()), list(traces.values()))
 
 
 def _is_plain(signature: Any) -> bool:
@@ -41,42 +80,35 @@ def _is_plain(signature: Any) -> bool:
     )
 
 
-class _DirectCall:
-    def __init__(self, signature: Any) -> None:
-        self._usual = signature._call_impl
-        self._name, self._captures = signature.name, list(signature._captured_inputs)
-        self._bind_handles(signature.function_def)
+def _library_of(function: FunctionDef) -> dict[str, FunctionDef]:
+    """The function and those that it reaches, by the names that loading gave them."""
+    context, found = eager_context.context(), [function]
+    names = {function.signature.name}
+    for caller in found:
+        named = set(functions_named(caller.node_def)) - names
+        names |= named
+        found += map(context.get_function_def, filter(context.has_function, sorted(named)))
+    return {held.signature.name: held for held in found}
+
+
+class _Entrance:
+    """Sends a plain call the short way."""
+
+    def __init__(self, signature: Any, call: _WholeCall | _SplitCall) -> None:
+        self._usual, self._short = signature._call_impl, call
         self._specs = dict(sorted(signature.structured_input_signature[1].items()))
+        self._positional = list(self._specs)[: signature._num_positional_args]
         self._outputs = sorted(signature.structured_outputs)
-        self._accepted: object = None  # the types and shapes of the last direct call
+        self._accepted: object = None  # the types and shapes of the last plain call
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        context = eager_context.context()
-        inputs = [kwargs.get(name) for name in self._specs]
-        is_plain = not args and len(kwargs) == len(inputs) and context.executing_eagerly()
-        if not is_plain or tape.could_possibly_record() or not self._accepts(inputs):
-            return self._usual(args, kwargs)
-        outputs = context.call_function(self._name, inputs + self._captures, len(self._outputs))
-        return dict(zip(self._outputs, outputs or (), strict=True))
-
-    def _bind_handles(self, function: FunctionDef) -> None:
-        captures = dict(
-            enumerate(self._captures, len(function.signature.input_arg) - len(self._captures))
-        )
-        positions = captures.keys() & read_only_by_engines(
-            function, eager_context.context().get_function_def
-        )
-        handles = {}
-        for position in sorted(positions):
-            handle = captures.pop(position)
-            with tf.device(handle.device):
-                value = TensorProto.FromString(tf.io.serialize_tensor(handle).numpy())
-            handles[position] = value, handle.device
-        if handles:
-            context, name = eager_context.context(), f"{function.signature.name}_direct"
-            context.add_function_def(with_handles(function, name, handles))
-            weakref.finalize(self, context.remove_function, name).atexit = False
-            self._name, self._captures = name.encode(), list(captures.values())
+        is_eager = eager_context.context().executing_eagerly() and not tape.could_possibly_record()
+        if is_eager and len(args) + len(kwargs) == len(self._specs):
+            given = dict(zip(self._positional, args, strict=False), **kwargs)
+            inputs = [_as_tensor(given.get(name), spec) for name, spec in self._specs.items()]
+            if self._accepts(inputs):
+                return dict(zip(self._outputs, self._short(inputs), strict=True))
+        return self._usual(args, kwargs)
 
     def _accepts(self, inputs: list[Any]) -> bool:
         if not all(isinstance(tensor, _EAGER_TENSOR) for tensor in inputs):
@@ -87,3 +119,88 @@ class _DirectCall:
                 return False
             self._accepted = layout
         return True
+
+
+def _as_tensor(value: Any, spec: tf.TensorSpec) -> Any:
+    is_exact = type(value) is np.ndarray and value.dtype == spec.dtype.as_numpy_dtype
+    return tf.constant(value) if is_exact and value.dtype.kind in "biuf" else value
+
+
+class _Function:
+    """Calls a function by name. TensorFlow holds a new one as long as this lives."""
+
+    def __init__(self, function: FunctionDef, is_new: bool = True) -> None:
+        if is_new:
+            context = eager_context.context()
+            name = function.signature.name = f"__tcp_direct_{next(_function_numbers)}"
+            context.add_function_def(function)
+            weakref.finalize(self, context.remove_function, name).atexit = False
+        self._name = function.signature.name.encode()
+        self._output_count = len(function.signature.output_arg)
+
+    def __call__(self, inputs: list[Any]) -> list[Any]:
+        return eager_context.context().call_function(self._name, inputs, self._output_count) or []
+
+
+class _WholeCall:
+    """Runs the signature's whole function, with the handles of an engine's variables built in."""
+
+    def __init__(
+        self,
+        signature: Any,
+        library: Mapping[str, FunctionDef],
+        captures: list[Any],
+        watchpoint: Watchpoint,
+    ) -> None:
+        self.captures, self.watchpoint = captures, watchpoint
+        function = signature.function_def
+        self.input_count = len(function.signature.input_arg) - len(captures)
+        passed = dict(enumerate(captures, self.input_count))
+        handles = {}
+        for position in read_only_by_engines(function, library) if library else ():
+            if (handle := passed.pop(position, None)) is not None:
+                with tf.device(handle.device):
+                    value = TensorProto.FromString(tf.io.serialize_tensor(handle).numpy())
+                handles[position] = value, handle.device
+        bound = with_handles(function, handles) if handles else function
+        self._function = _Function(bound, is_new=bool(handles))
+        self._passed = list(passed.values())
+
+    def __call__(self, inputs: list[Any]) -> list[Any]:
+        self.watchpoint.is_intact = False  # it may write a variable
+        return self._function(inputs + self._passed)
+
+
+class _SplitCall:
+    """Calls the engine from Python, on weights that are read once."""
+
+    def __init__(self, split: Split, engine: Callback, whole: _WholeCall) -> None:
+        self._engine, self._whole, self._watchpoint = engine, whole, whole.watchpoint
+        self._before, self._read_weights, self._after = (
+            _StageCall(stage) for stage in (split.before, split.weights, split.after)
+        )
+        self._arguments = [None] * whole.input_count + whole.captures
+        sources = [self._arguments[position] for position in split.weights.takes]
+        self._is_constant, self._is_watched = not sources, whole.watchpoint.covers(sources)
+
+    def __call__(self, inputs: list[Any]) -> list[Any]:
+        if not (self._is_constant or (self._is_watched and self._watchpoint.is_intact)):
+            vars(self).pop("_weights", None)
+            return self._whole(inputs)
+        known = inputs + self._whole.captures
+        outputs = self._engine.run(self._before(known), self._weights)
+        return self._after(known + outputs)
+
+    @cached_property
+    def _weights(self) -> Weights:
+        return self._engine.weights(self._read_weights(self._arguments))
+
+
+class _StageCall:
+    def __init__(self, stage: Stage) -> None:
+        self._takes = stage.takes
+        self._function = _Function(stage.function) if stage.function else None
+
+    def __call__(self, known: list[Any]) -> list[Any]:
+        taken = [known[position] for position in self._takes]
+        return self._function(taken) if self._function else taken

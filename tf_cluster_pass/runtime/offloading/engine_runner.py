@@ -38,7 +38,7 @@ _CHANGES_TO_UNFOLD = 2
 
 
 @dataclass(frozen=True)
-class _Weights:
+class Weights:
     """The weights of one moment, and what was compiled for them."""
 
     identities: list[Hashable]
@@ -54,17 +54,14 @@ class EngineRunner:
         self._title, self._engine, self._settings = title, engine, settings
         self._graph, self._arguments = graph.pure(), arguments
         self._lock = threading.Lock()
-        self._weights = _Weights([None], {}, (), {})
+        self._weights = Weights([None], {}, (), {})
         self._changes = dict.fromkeys((*arguments.weights, *arguments.packed), 0)
         self.compile_count = 0
         self.engine_calls = 0
         self.fallback_reasons: list[str] = []
 
-    def __call__(self, arrays: Sequence[Array]) -> Sequence[Array]:
-        """`arrays` are as `Arguments` lists them. They share TensorFlow's memory."""
-        data = self._arguments.data
-        weights = self._current(arrays[len(data) :])
-        inputs = dict(zip(data, arrays, strict=False))
+    def run(self, data: Sequence[Array], weights: Weights) -> Sequence[Array]:
+        inputs = dict(zip(self._arguments.data, data, strict=True))
         inputs.update((position, weights.values[position]) for position in weights.unfolded)
         if not all(value.size and _is_finite(value) for value in inputs.values()):
             return self._on_tensorflow(inputs, weights)
@@ -88,9 +85,10 @@ class EngineRunner:
     def release(self) -> None:
         """Frees the weights and what was compiled. A later call starts over."""
         with self._lock:
-            self._weights, self.compile_count = _Weights([None], {}, (), {}), 0
+            self._weights, self.compile_count = Weights([None], {}, (), {}), 0
 
-    def _current(self, arrays: Sequence[Array]) -> _Weights:
+    def weights(self, arrays: Sequence[Array]) -> Weights:
+        """`arrays` follow the data, as `Arguments` lists them. They share TensorFlow's memory."""
         count, known = len(self._arguments.weights), self._weights
         identities = [_identity(array) for array in arrays[:count]]
         identities += [packed.tobytes() for packed in arrays[count:]]
@@ -109,12 +107,12 @@ class EngineRunner:
                 self._changes[position] += 1
             unfolded = tuple(k for k, count in self._changes.items() if count >= _CHANGES_TO_UNFOLD)
             is_stale = changed or not known.values
-            self._weights = _Weights(
+            self._weights = Weights(
                 identities, values, unfolded, {} if is_stale else known.executables
             )
             return self._weights
 
-    def _compile(self, key: Hashable, inputs: dict[int, Array], weights: _Weights) -> None:
+    def _compile(self, key: Hashable, inputs: dict[int, Array], weights: Weights) -> None:
         with self._lock:
             if key in weights.executables:
                 return  # another thread was first
@@ -130,7 +128,7 @@ class EngineRunner:
                 self._note(gist(error))
 
     def _checked(
-        self, inputs: dict[int, Array], weights: _Weights, expected: Sequence[Array]
+        self, inputs: dict[int, Array], weights: Weights, expected: Sequence[Array]
     ) -> Executable:
         graph, settings = self._graph, self._settings
         given = {k: value for k, value in inputs.items() if k not in graph.static_inputs}
@@ -156,7 +154,7 @@ class EngineRunner:
                 raise ValueError(f"on random inputs, {fault}")
         return executable
 
-    def _on_tensorflow(self, inputs: dict[int, Array], weights: _Weights) -> Sequence[Array]:
+    def _on_tensorflow(self, inputs: dict[int, Array], weights: Weights) -> Sequence[Array]:
         values = weights.values | inputs
         return self._fallback([values[position] for position in range(len(values))])
 

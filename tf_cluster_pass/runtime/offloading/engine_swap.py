@@ -19,7 +19,7 @@ from tf_cluster_pass.rewriting.encapsulate.expand import drop_uncalled
 from tf_cluster_pass.rewriting.encapsulate.marks import is_guarded_call
 from tf_cluster_pass.runtime.grappler.live_pause import paused
 from tf_cluster_pass.runtime.offloading import engine_gradient  # noqa: F401  # registers itself
-from tf_cluster_pass.runtime.offloading.engine_runner import EngineRunner
+from tf_cluster_pass.runtime.offloading.engine_runner import EngineRunner, Weights
 from tf_cluster_pass.settings import Settings
 from tf_cluster_pass.tf_internals import GraphDef, script_ops
 
@@ -37,7 +37,7 @@ class Engines:
     """What `swap_in` made. The graph runs only as long as this is alive."""
 
     def __init__(self) -> None:
-        self.by_token: dict[str, _Callback] = {}
+        self.by_token: dict[str, Callback] = {}
 
     def close(self) -> None:
         self.by_token.clear()
@@ -65,7 +65,7 @@ def swap_in(
         elif is_here and not registry.runs_in_graph(site.backend) and starts(site.backend):
             title = "" if is_quiet else f"Cluster {site.cluster}"
             runner = EngineRunner(title, site.backend, site.graph, site.arguments, settings)
-            callback = _Callback(runner, site.arguments)
+            callback = Callback(runner, site.arguments)
             token = script_ops._py_funcs.insert(callback)
             engines.by_token[token] = callback
             site.replace_by_callback(token, is_differentiable)
@@ -100,7 +100,7 @@ def _hush_loader(engines: Engines, callers: set[str]) -> None:
     weakref.finalize(engines, logger.removeFilter, is_worth_showing)
 
 
-class _Callback(script_ops.EagerFunc):  # type: ignore[misc]
+class Callback(script_ops.EagerFunc):  # type: ignore[misc]
     """TensorFlow gives an EagerFunc its own tensors, where any other callback gets copies."""
 
     def __init__(self, runner: EngineRunner, arguments: callbacks.Arguments) -> None:
@@ -108,9 +108,16 @@ class _Callback(script_ops.EagerFunc):  # type: ignore[misc]
         self.arguments = arguments
 
     def __call__(self, device: str | None, token: str, tensors: Sequence[Any]) -> list[Any]:
+        count = len(self.arguments.data)
         try:
-            with paused():
-                outputs = self.runner([tensor._numpy() for tensor in tensors])
+            return self.run(tensors[:count], self.weights(tensors[count:]), device or _HOST)
         except tf.errors.OpError as error:
             raise _PYTHON_ERRORS.get(type(error), RuntimeError)(error.message) from None
-        return [tf.__internal__.EagerTensor(output, device or _HOST, None) for output in outputs]
+
+    def weights(self, tensors: Sequence[Any]) -> Weights:
+        return self.runner.weights([tensor._numpy() for tensor in tensors])
+
+    def run(self, data: Sequence[Any], weights: Weights, device: str = _HOST) -> list[Any]:
+        with paused():
+            outputs = self.runner.run([tensor._numpy() for tensor in data], weights)
+        return [tf.__internal__.EagerTensor(output, device, None) for output in outputs]

@@ -32,7 +32,8 @@ from tf_cluster_pass.rewriting.callbacks import call_sites
 from tf_cluster_pass.rewriting.devices import apply_devices
 from tf_cluster_pass.runtime.offloading.engine_swap import swap_in
 from tf_cluster_pass.runtime.sample_runs import visible
-from tf_cluster_pass.runtime.sample_runs.execute import Entry, Runner, SessionRunner
+from tf_cluster_pass.runtime.sample_runs.entries import Entry
+from tf_cluster_pass.runtime.sample_runs.execute import Runner, SessionRunner
 from tf_cluster_pass.runtime.sample_runs.workload import (
     Example,
     find_example,

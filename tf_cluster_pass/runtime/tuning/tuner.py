@@ -24,13 +24,12 @@ from tf_cluster_pass.formats.model import Model
 from tf_cluster_pass.planning import Cluster, Plan
 from tf_cluster_pass.protos.report_pb2 import Timing
 from tf_cluster_pass.runtime.grappler.live_pause import paused
-from tf_cluster_pass.runtime.sample_runs.execute import RUN_ERRORS
+from tf_cluster_pass.runtime.sample_runs.execute import RUN_ERRORS, reason
 from tf_cluster_pass.runtime.sample_runs.timing import latencies, timed
 from tf_cluster_pass.runtime.sample_runs.workload import Example
 from tf_cluster_pass.runtime.tuning import memo
 from tf_cluster_pass.runtime.tuning.contest import Sample, time_cluster
 from tf_cluster_pass.runtime.tuning.rehearsal import Rehearsal
-from tf_cluster_pass.runtime.verifying.trials import reason
 from tf_cluster_pass.text import counted
 
 _WEIGHTS = ("Const", "ReadVariableOp")  # refused only for the sake of their users

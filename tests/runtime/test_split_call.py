@@ -1,0 +1,77 @@
+"""A signature whose engine is called from Python gives what TensorFlow gives."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_cluster_pass as tcp
+from tests.support.engines import assert_close, needs_openvino, runners_of, values
+from tf_cluster_pass.runtime.offloading.engine_swap import Callback
+
+pytestmark = needs_openvino
+IDS = np.int32([2, 0, 4])
+
+
+class Tagger(tf.Module):
+    def __init__(self):
+        self.table, self.kernel, self.scale, self.bias = (
+            tf.Variable(values(*shape)) for shape in ((5, 4), (4, 4), (4,), (4,))
+        )
+
+    def layer(self, x):
+        return tf.tanh(x @ self.kernel * self.scale + self.bias)
+
+    def tag(self, ids):
+        scores = self.layer(tf.gather(self.table, ids))
+        return {"scores": scores, "best": tf.argmax(scores, 1), "again": scores, "ids": ids}
+
+    def checked(self, ids):
+        tf.debugging.assert_positive(ids)
+        return {"scores": self.layer(tf.gather(self.table, ids))}
+
+    def learn(self, ids):
+        self.bias.assign_add(tf.ones([4]))
+        return self.tag(ids)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder, module = tmp_path_factory.mktemp("tagger"), Tagger()
+    signatures = {
+        name: tf.function(getattr(module, name), [tf.TensorSpec([None], tf.int32)])
+        for name in ("tag", "checked", "learn")
+    }
+    tf.saved_model.save(module, str(folder / "in"), signatures)
+    tcp.rewrite(folder / "in", folder / "out", backend="openvino")
+    return folder / "out"
+
+
+def test_the_engine_runs_without_a_callback_between_what_tensorflow_computes(saved, monkeypatch):
+    loaded = tcp.load(saved)
+    tcp.report_of(loaded)
+    monkeypatch.setattr(Callback, "__call__", None)
+    tag = loaded.signatures["tag"]
+    for ids in (IDS, IDS[:1], IDS[:0]):
+        assert_close(tag(ids=ids), Tagger().tag(ids))
+    assert_close(tag(tf.constant(IDS)), Tagger().tag(IDS))
+    assert sum(runner.engine_calls for runner in runners_of(loaded)) == 3
+    with pytest.raises(tf.errors.InvalidArgumentError, match="is not in"):
+        tag(ids=IDS + 1)
+
+
+@pytest.mark.parametrize("writer", ["variable", "signature"])
+def test_a_write_is_seen_by_the_next_call(saved, writer):
+    loaded, twin = tcp.load(saved), Tagger()
+    for _ in range(2):
+        assert_close(loaded.signatures["tag"](ids=IDS), twin.tag(IDS))
+        if writer == "variable":
+            loaded.bias.assign_add(tf.ones([4]))
+        else:
+            loaded.signatures["learn"](ids=IDS)
+        twin.learn(IDS)
+    assert_close(loaded.signatures["tag"](ids=IDS), twin.tag(IDS))
+
+
+def test_an_assertion_beside_the_engine_still_raises(saved):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="x > 0"):
+        tcp.load(saved).signatures["checked"](ids=IDS)
