@@ -293,3 +293,26 @@ def test_every_listed_op_agrees_with_tensorflow():
     assert [
         runner.fallback_reasons for runner in model.engines.runners if runner.engine_calls < 2
     ] == []
+
+
+def test_a_large_result_is_not_overwritten_by_the_next_call():
+    with building() as graph_def:
+        y = tf.identity(layer(placeholder()), "y")
+        tf.greater(y, 2.0, "z"), tf.reshape(placeholder("u"), [-1], "flat")
+    model = Rewritten(graph_def, "openvino", fetches=["y", "z", "flat"], min_cluster_size=1)
+    feeds = [dict.fromkeys("xu", values(5000, 4, seed=seed)) for seed in range(3)]
+    assert_close([model.run(**feed) for feed in feeds], [model.original(**feed) for feed in feeds])
+    assert model.engine_runs >= 3 and not any(r.fallback_reasons for r in model.engines.runners)
+
+
+@pytest.mark.parametrize(
+    "compute", [tf.nn.relu, tf.nn.softmax, lambda x: tf.reshape(x, [-1]) + 1, lambda x: x[::2] * 2]
+)
+def test_a_large_input_is_shared_and_never_written(compute):
+    with building() as graph_def:
+        tf.identity(compute(placeholder(shape=(5000, 4))), "y")
+    run = registry.get_backend("openvino").compile(tcp.ClusterGraph(graph_def, ["x"], ["y:0"]))
+    for x in (values(5000, 4), values(4, 5000).T):
+        before = x.copy()
+        assert_close(run([x]), compute(before))
+        np.testing.assert_array_equal(x, before)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import math
 import sys
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -24,6 +26,8 @@ _CONVERTER = "openvino.tools.ovc"
 _ALIASES = frozenset({
     "CheckNumerics", "Identity", "IdentityN", "PreventGradient", "Snapshot", "StopGradient",
 })  # fmt: skip
+_SMALLEST_SHARED = 2**14  # elements; a smaller tensor is quicker to copy
+_ALIGNMENT = 64
 _import_lock = threading.Lock()
 
 
@@ -54,29 +58,56 @@ class _Requests:
     """Runs a compiled model. A request serves one call at a time, so each call borrows one."""
 
     def __init__(self, model: Any, cluster: ClusterGraph, result_of: list[int]) -> None:
-        self._model = model
+        self._model, self._tensor = model, import_openvino().Tensor
         ports = {name: port for port in model.inputs for name in port.names}
         self._ports = [ports.get(f"{name}:0") for name in cluster.inputs]  # None if it is unused
         self._result_of, self._output_count = result_of, len(cluster.outputs)
+        self._large_results = {
+            k: (tuple(port.shape), port.element_type.to_dtype())
+            for k, port in enumerate(model.outputs)
+            if port.partial_shape.is_static and math.prod(port.shape) >= _SMALLEST_SHARED
+        }
         self._idle: list[tuple[Any, list[Any]]] = []
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        try:
-            request, buffers = self._idle.pop()
-        except IndexError:
-            request = self._model.create_infer_request()
-            buffers = [
-                None if port is None else request.get_tensor(port).data for port in self._ports
-            ]
-        for buffer, value in zip(buffers, inputs, strict=True):
+        request, buffers = self._borrow()
+        shared = []  # they must live until the request has run
+        for port, buffer, value in zip(self._ports, buffers, inputs, strict=True):
             if buffer is not None:
                 buffer[...] = value
+            elif port is not None:
+                shared.append(np.require(value, requirements="CAW"))
+                request.set_tensor(port, self._tensor(shared[-1], shared_memory=True))
+        fresh = {k: _aligned_array(*form) for k, form in self._large_results.items()}
+        for k, array in fresh.items():
+            request.set_output_tensor(k, self._tensor(array, shared_memory=True))
         request.infer(share_outputs=True)
-        results = [request.get_output_tensor(k).data.copy() for k in self._result_of]
+        results = [
+            fresh[k] if k in fresh else request.get_output_tensor(k).data.copy()
+            for k in self._result_of
+        ]
         self._idle.append((request, buffers))
         if not all(map(np.isfinite, results[self._output_count :])):
             raise FloatingPointError("a NaN or an infinity arose inside the cluster")
         return results[: self._output_count]
+
+    def _borrow(self) -> tuple[Any, list[Any]]:
+        """A request, and its own buffer for each small input."""
+        with suppress(IndexError):
+            return self._idle.pop()
+        request = self._model.create_infer_request()
+        tensors = (None if port is None else request.get_tensor(port) for port in self._ports)
+        return request, [
+            None if t is None or t.size >= _SMALLEST_SHARED else t.data for t in tensors
+        ]
+
+
+def _aligned_array(shape: tuple[int, ...], dtype: Any) -> Any:
+    """TensorFlow takes such an array over, where it would copy any other."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 def _convert(cluster: ClusterGraph) -> tuple[Any, list[int]]:
