@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TextIO
+
+from tf_cluster_pass.text import printable
 
 QUIET_SECONDS = 2.0
 _REFRESH_SECONDS = 0.2
@@ -23,7 +27,7 @@ def stage(title: str) -> Iterator[Callable[[str], None]]:
     depth = len(titles)
     titles.append(title)
     done, painter = threading.Event(), None
-    if depth == 0 and sys.stderr is not None and sys.stderr.isatty():
+    if depth == 0 and _is_terminal(sys.stderr):
         painter = threading.Thread(target=_paint, args=(titles, done), daemon=True)
         painter.start()
     try:
@@ -35,15 +39,22 @@ def stage(title: str) -> Iterator[Callable[[str], None]]:
         del titles[depth:]
 
 
+def _is_terminal(stream: TextIO) -> bool:
+    try:
+        return stream.isatty() and os.environ.get("TERM") != "dumb"
+    except (AttributeError, ValueError):  # None, a program's own stand-in, or closed
+        return False
+
+
 def _paint(titles: list[str], done: threading.Event) -> None:
     start = time.monotonic()
     if done.wait(QUIET_SECONDS):
         return
     while not done.is_set():
         text = f"{time.monotonic() - start:.0f} s  {': '.join(titles)}"
-        line = "".join(char if char.isprintable() else "?" for char in text)
+        line = printable(text)[: shutil.get_terminal_size().columns - 1]
         # The cursor goes back to the margin, so that other output overwrites this line.
-        sys.stderr.write(f"{_ERASE_LINE}{line[: shutil.get_terminal_size().columns - 1]}\r")
+        sys.stderr.write(f"{_ERASE_LINE}{line}\r")
         sys.stderr.flush()
         done.wait(_REFRESH_SECONDS)
     sys.stderr.write(_ERASE_LINE)
