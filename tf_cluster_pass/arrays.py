@@ -1,4 +1,8 @@
-"""The array types that the package shares, and grouping by label."""
+"""The array types that the package shares, and small operations on labels and edge lists.
+
+A model may have thousands of tiny graphs, for which the cost of a NumPy call is all that counts.
+So these use array methods, which are several times cheaper than the `np.` functions around them.
+"""
 
 from __future__ import annotations
 
@@ -21,14 +25,24 @@ def ints(values: Any) -> IntArray:
 
 def indices(mask: BoolArray) -> list[int]:
     """The positions that are true, as plain ints."""
-    positions: list[int] = np.flatnonzero(mask).tolist()
+    positions: list[int] = mask.nonzero()[0].tolist()
     return positions
 
 
-def mask_of(size: int, positions: Iterable[int]) -> BoolArray:
+def mask_of(size: int, positions: Iterable[int] | IntArray) -> BoolArray:
     mask = np.zeros(size, dtype=np.bool_)
-    mask[list(positions)] = True
+    mask[positions if isinstance(positions, np.ndarray) else ints(list(positions))] = True
     return mask
+
+
+def any_along(matrix: BoolArray, axis: int) -> BoolArray:
+    """`any`, typed as the array that it is."""
+    return np.asarray(matrix.any(axis=axis))
+
+
+def starts_of(counts: Iterable[int] | IntArray) -> IntArray:
+    """Where each of these runs starts when they are laid end to end, and where the last ends."""
+    return ints([0, *counts]).cumsum()
 
 
 def intern(values: Iterable[Value]) -> tuple[IntArray, list[Value]]:
@@ -40,7 +54,19 @@ def intern(values: Iterable[Value]) -> tuple[IntArray, list[Value]]:
 def distinct(values: IntArray) -> IntArray:
     """As np.unique, which from NumPy 2.3 on hashes, and is many times slower than sorting."""
     ordered = np.sort(values)
-    return ints(ordered[np.diff(ordered, prepend=ordered[:1] - 1) != 0])
+    return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
+
+
+def distinct_pairs(first: IntArray, second: IntArray) -> tuple[IntArray, IntArray]:
+    """The pairs in ascending order, each once. No value may be negative."""
+    base = int(second.max(initial=0)) + 1
+    keys = distinct(first * base + second)
+    return keys // base, keys % base
+
+
+def first_positions(values: IntArray) -> IntArray:
+    """Where each distinct value first occurs, in ascending order of the values."""
+    return ints(np.unique(values, return_index=True)[1])
 
 
 def joint_labels(first: IntArray, *others: IntArray) -> IntArray:
@@ -54,9 +80,34 @@ def joint_labels(first: IntArray, *others: IntArray) -> IntArray:
 
 def grouped(keys: IntArray, values: IntArray, size: int) -> list[list[int]]:
     """For each key below `size`, its values in their given order."""
-    ordered = values[np.argsort(keys, kind="stable")].tolist()
-    ends = np.cumsum(np.bincount(keys, minlength=size)).tolist()
+    ordered = values[keys.argsort(kind="stable")].tolist()
+    ends = np.bincount(keys, minlength=size).cumsum().tolist()
     return [ordered[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+
+def sums(keys: IntArray, values: IntArray, size: int) -> IntArray:
+    """For each key below `size`, the exact total of its values; `bincount` would round it."""
+    totals = np.zeros(size, dtype=np.int64)
+    np.add.at(totals, keys, values)
+    return totals
+
+
+def float_sums(keys: IntArray, values: FloatArray | IntArray, size: int) -> FloatArray:
+    return np.asarray(np.bincount(keys, values, minlength=size), dtype=np.float64)
+
+
+def maxima(keys: IntArray, values: IntArray, size: int) -> IntArray:
+    """For each key below `size`, the largest of its values and 0."""
+    largest = np.zeros(size, dtype=np.int64)
+    np.maximum.at(largest, keys, values)
+    return largest
+
+
+def roots(parent: IntArray) -> IntArray:
+    """The end of each item's chain of parents, where an item is its own parent."""
+    while ((jumped := parent[parent]) != parent).any():
+        parent = jumped
+    return parent
 
 
 def components(size: int, left: IntArray, right: IntArray) -> IntArray:
@@ -64,9 +115,23 @@ def components(size: int, left: IntArray, right: IntArray) -> IntArray:
     label = np.arange(size, dtype=np.int64)
     while len(left):
         np.minimum.at(label, np.maximum(left, right), np.minimum(left, right))
-        while not np.array_equal(jumped := label[label], label):
-            label = jumped
+        label = roots(label)
         left, right = label[left], label[right]
         apart = left != right
         left, right = left[apart], right[apart]
     return label
+
+
+def topological_order(size: int, source: IntArray, target: IntArray) -> list[int]:
+    """The vertices, sources first. Those on or behind a cycle are missing."""
+    if (source < target).all():
+        return list(range(size))
+    successors = grouped(source, target, size)
+    waiting = np.bincount(target, minlength=size).tolist()
+    order = [vertex for vertex, count in enumerate(waiting) if not count]
+    for vertex in order:
+        for successor in successors[vertex]:
+            waiting[successor] -= 1
+            if not waiting[successor]:
+                order.append(successor)
+    return order

@@ -34,7 +34,6 @@ def test_settings_leave_a_node_out(g, keywords, expected):
     [
         ("NoSuchOp", tf.float32, {}, LeftOut.UNKNOWN_OP),
         ("_UnaryOpsComposition", tf.float32, {"T": tf.float32}, LeftOut.UNKNOWN_OP),
-        ("Neg", tf.float32, {}, LeftOut.ATTRIBUTE),
         ("Softmax", tf.int32, {"T": tf.int32}, LeftOut.DTYPE),
         ("Where", tf.bool, {}, LeftOut.DYNAMIC_SHAPE),
         ("PrintV2", tf.string, {}, LeftOut.STATE),

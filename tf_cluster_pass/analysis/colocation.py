@@ -11,6 +11,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from tf_cluster_pass.arrays import BoolArray, IntArray, components, indices, ints, mask_of
+from tf_cluster_pass.device_names import DeviceName, parse_device
+from tf_cluster_pass.errors import BadInputError, MalformedGraphError
 from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.kinds import REFERENCE_OFFSET, RESOURCE, VARIANT, Kind
 from tf_cluster_pass.graph.view import Graph
@@ -29,7 +31,7 @@ def pointer_edges(graph: Graph) -> BoolArray:
     is_saved = graph.is_op(ops.SAVES)[graph.target]
     is_handle = graph.where(_takes_handle)[graph.target] & (graph.target_slot == 0)
     is_reference = (dtype > REFERENCE_OFFSET) & ~is_saved
-    return np.asarray(np.isin(dtype, (RESOURCE, VARIANT)) | is_reference | is_handle)
+    return np.asarray((dtype == RESOURCE) | (dtype == VARIANT) | is_reference | is_handle)
 
 
 def _takes_handle(kind: Kind) -> bool:
@@ -40,6 +42,18 @@ def class_names(graph: Graph, node: int) -> list[str]:
     """The node names in a node's `_class`. Some may be missing from the graph."""
     entries = (entry.decode(errors="replace") for entry in graph.nodes[node].attr["_class"].list.s)
     return [entry.removeprefix(CLASS_PREFIX) for entry in entries if entry.startswith(CLASS_PREFIX)]
+
+
+def asked_device(graph: Graph, node: int, spelling: str) -> DeviceName:
+    """The device that the model gives a node, parsed."""
+    try:
+        return parse_device(spelling)
+    except BadInputError as error:
+        raise MalformedGraphError(
+            f"Node {graph.describe(node)} has a bad device. {error.problem}",
+            node=graph.names[node],
+            hint="pass --clear-devices to drop the devices that are saved in the model.",
+        ) from None
 
 
 def colocation_groups(graph: Graph, spanning_calls: Iterable[int] = ()) -> IntArray:
@@ -78,7 +92,7 @@ def _enters_of_one_loop(graph: Graph, is_pointer: BoolArray) -> Iterator[tuple[i
     a pointer is safe beside its users, which the loop's condition reaches.
     """
     first: dict[bytes, int] = {}
-    takes_pointer = mask_of(len(graph), graph.target[is_pointer].tolist())
+    takes_pointer = mask_of(len(graph), graph.target[is_pointer])
     for node in indices(graph.is_op(ops.ENTERS) & ~takes_pointer):
         frame = graph.nodes[node].attr.get("frame_name")
         yield node, first.setdefault(frame.s if frame else b"", node)

@@ -7,7 +7,7 @@ import math
 from tf_cluster_pass.analysis.shapes.rules import Case
 from tf_cluster_pass.analysis.shapes.values import Shape
 
-SECONDS_PER_OP = 1e-6
+_SECONDS_PER_OP = 1e-6
 _SECONDS_PER_MULTIPLY_ADD = 2e-11
 _SECONDS_PER_BYTE = 1e-10
 _MAX_WORK = 2**200  # a float must hold it
@@ -16,14 +16,14 @@ _MAX_WORK = 2**200  # a float must hold it
 def seconds(case: Case, is_view: bool) -> float:
     """The time of one run: dispatch, the bytes that it touches, and its arithmetic."""
     if is_view:
-        return SECONDS_PER_OP
+        return _SECONDS_PER_OP
     op, inputs = case.site.kind.op, case.site.inputs
     touched = sum(value.size for value in case.outputs if not value.parts)
     # A lookup reads only what it returns, however large the table.
     is_lookup = "Gather" in op or "Slice" in op
     touched += touched if is_lookup else sum(value.size for value in inputs if not value.parts)
     return (
-        SECONDS_PER_OP
+        _SECONDS_PER_OP
         + min(touched, _MAX_WORK) * _SECONDS_PER_BYTE
         + min(_multiply_adds(case), _MAX_WORK) * _SECONDS_PER_MULTIPLY_ADD
     )

@@ -24,6 +24,7 @@ from tf_cluster_pass.graph.reach import reached
 from tf_cluster_pass.graph.view import Graph, Tensor
 
 THREADS = 4
+_INPUTS = ops.PLACEHOLDERS | ops.ARGUMENTS
 _DATA_SOURCES = ("IteratorGetNext", "QueueDequeue")
 
 
@@ -39,7 +40,7 @@ def execution_order(
     is_active = np.ones(size, dtype=np.bool_)
     is_active[: len(graph)] = _follows_inputs(graph, fed)
     timed = is_active[source]
-    gate = _gates(graph)[~frames.is_back_edge]
+    gate = _gates(graph)[~frames.is_back_edge]  # as the schedule's edges
     rounds = _play_out(is_active, source[timed], target[timed], gate[timed])
     order = list(chain.from_iterable(rounds))
     round_of = np.full(size, -1, dtype=np.int64)
@@ -55,7 +56,7 @@ def _follows_inputs(graph: Graph, fed: Iterable[Tensor]) -> BoolArray:
     """The nodes that wait for an input or for control flow, and not for weights alone."""
 
     def is_start(kind: Kind) -> bool:
-        is_input = kind.op in ops.PLACEHOLDERS | ops.ARGUMENTS and kind.outputs != (RESOURCE,)
+        is_input = kind.op in _INPUTS and kind.outputs != (RESOURCE,)
         return is_input or kind.op in ops.CONTROL_FLOW or kind.op.startswith(_DATA_SOURCES)
 
     starts = [node for node, _ in fed if graph.kind(node).outputs != (RESOURCE,)]
@@ -80,6 +81,7 @@ def _gates(graph: Graph) -> IntArray:
 def _play_out(
     is_active: BoolArray, source: IntArray, target: IntArray, gate: IntArray
 ) -> list[list[int]]:
+    """The active vertices that run in each round. A gate opens when nothing else can run."""
     size = len(is_active)
     gated = gate > 0
     successors = grouped(source[~gated], target[~gated], size)
@@ -117,6 +119,7 @@ def _play_out(
 
 
 def _with_producers_just_before(vertices: list[int], producers: list[list[int]]) -> list[int]:
+    """A depth-first walk. On its stack, ~v stands for "now list v"."""
     order: list[int] = []
     seen = [False] * len(producers)
     for vertex in vertices:

@@ -1,65 +1,28 @@
-"""Builds the Expansion of a program."""
+"""Builds the Expansion of a program.
+
+It walks each step's nodes in order, and maps the graph's own tensors to those of the Expansion.
+At a call it walks the body likewise, with the call's inputs as the arguments.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
-from tf_cluster_pass.analysis.execution import execution_order
 from tf_cluster_pass.analysis.expansion import NONE, PASSES_ON, Expansion, Loop, Role
-from tf_cluster_pass.analysis.frames import ROOT, find_frames
-from tf_cluster_pass.arrays import BoolArray, grouped, indices, ints, mask_of
+from tf_cluster_pass.analysis.frames import ROOT
+from tf_cluster_pass.analysis.layout import Layout
+from tf_cluster_pass.arrays import BoolArray, indices, ints
 from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.calls import Call
 from tf_cluster_pass.graph.program import Program, Step
 from tf_cluster_pass.graph.reach import needed
-from tf_cluster_pass.graph.view import CONTROL, MAIN, Graph, Tensor
-
-_MAX_UNKNOWN_OUTPUTS = 4096  # nothing checks the output indices of an op that is not registered
+from tf_cluster_pass.graph.view import CONTROL, MAIN, Tensor
 
 
 def expand(program: Program, steps: Sequence[Step]) -> Expansion:
     """The ops of the given steps, after one op for each variable that none of them uses."""
     return _Expander(program, steps).run()
-
-
-class _Layout:
-    """What every instance of one graph shares. Its tensors are numbered within the graph."""
-
-    def __init__(self, number: int, graph: Graph, calls: Sequence[Call], fed: list[Tensor]) -> None:
-        self.number, self.graph = number, graph
-        self.calls = {call.node: call for call in calls}
-        frames = find_frames(graph)
-        self.order, self.rounds = execution_order(graph, frames, fed)
-        self.parent_frames = frames.parents
-        # An Enter counts as outside its loop, since it runs only once.
-        outside = ints(frames.parents)[frames.frame_of]
-        self.frame_of: list[int] = np.where(
-            graph.is_op(ops.ENTERS), outside, frames.frame_of
-        ).tolist()
-        slot = np.minimum(graph.source_slot, _MAX_UNKNOWN_OUTPUTS - 1)
-        is_known = graph.where(lambda kind: kind.definition)
-        slot = np.where(is_known[graph.source], graph.source_slot, slot)
-        counts = ints([len(k.outputs) if k.definition else 1 for k in graph.kinds])[graph.kind_of]
-        np.maximum.at(counts, graph.source, slot + 1)
-        first = ints([0, *np.cumsum(counts).tolist()])
-        self.first: list[int] = first.tolist()
-        tensor, is_data, is_back = first[graph.source] + slot, slot != CONTROL, frames.is_back_edge
-        self.edge_tensor = np.where(is_data, tensor, NONE)
-        forward = is_data & ~is_back
-        self.inputs = grouped(graph.target[forward], tensor[forward], len(graph))
-        self.back = dict(ints([graph.target, tensor]).T[is_data & is_back].tolist())
-
-    def tensor(self, tensor: Tensor) -> int:
-        return min(self.first[tensor.node] + tensor.slot, self.first[tensor.node + 1] - 1)
-
-    def nodes(self, is_run: BoolArray) -> list[int]:
-        graph = self.graph
-        is_run = is_run & ~mask_of(len(graph), [*graph.arguments, *graph.results])
-        nodes: list[int] = self.order[is_run[self.order]].tolist()
-        return nodes
 
 
 # Expanding a graph yields the expansion of each body that it needs, and is sent the body's results.
@@ -74,7 +37,7 @@ class _Expander:
         self._fed: dict[str, list[Tensor]] = {}
         for step in steps:
             self._fed.setdefault(step.graph, []).extend(step.inputs.values())
-        self._layouts: dict[str, _Layout] = {}
+        self._layouts: dict[str, Layout] = {}
         self._body_nodes: dict[str, list[int]] = {}
         self._step = self._caller = self._loop = NONE
         self._unchanged: dict[int, int] = {}  # a While's variable that never changes: its input
@@ -96,10 +59,10 @@ class _Expander:
         self._skip_unchanged_variables()
         return result
 
-    def _layout(self, name: str) -> _Layout:
+    def _layout(self, name: str) -> Layout:
         if name not in self._layouts:
             graph, calls = self._program.graphs[name], self._program.calls[name]
-            layout = _Layout(self._numbers[name], graph, calls, self._fed.get(name, []))
+            layout = Layout(self._numbers[name], graph, calls, self._fed.get(name, []))
             self._layouts[name] = layout
             self._result.rounds[name] = layout.rounds
         return self._layouts[name]
@@ -122,16 +85,14 @@ class _Expander:
         layout, result = self._layout(step.graph), self._result
         given: dict[int, int] = {}
         for node, variable in step.captures.items():
-            given[layout.first[node]] = self._add(self._numbers[MAIN], variable, Role.PLAIN, (), 1)[
-                0
-            ]
+            (handle,) = self._add(self._numbers[MAIN], variable, Role.PLAIN, (), 1)
+            given[layout.first[node]] = handle
         for fed in [*step.inputs.values(), *(Tensor(node, 0) for node in layout.graph.arguments)]:
             if layout.tensor(fed) not in given:
                 result.fed_slot[len(result)] = fed.slot
-                given[layout.tensor(fed)] = self._add(layout.number, fed.node, Role.FED, (), 1)[0]
-                is_run[fed.node] &= (
-                    layout.graph.ops[fed.node] not in ops.PLACEHOLDERS | ops.ARGUMENTS
-                )
+                (given[layout.tensor(fed)],) = self._add(layout.number, fed.node, Role.FED, (), 1)
+                if layout.graph.ops[fed.node] in ops.PLACEHOLDERS | ops.ARGUMENTS:
+                    is_run[fed.node] = False  # the FED op is all that there is of it
         tensors = yield self._expand_nodes(layout, layout.nodes(is_run), given)
         for output in step.outputs:
             if output.slot != CONTROL:
@@ -151,7 +112,7 @@ class _Expander:
         tensors = yield self._expand_nodes(layout, self._body_nodes[name], given)
         return [tensors[layout.inputs[node][0]] for node in graph.results]
 
-    def _expand_nodes(self, layout: _Layout, nodes: list[int], given: dict[int, int]) -> _Task:
+    def _expand_nodes(self, layout: Layout, nodes: list[int], given: dict[int, int]) -> _Task:
         """Returns the tensor that each of the graph's own stands for."""
         origin, first, op_types = self._result.origin, layout.first, layout.graph.ops
         tensors = [NONE] * first[-1]
@@ -167,9 +128,8 @@ class _Expander:
             if node in layout.calls and not self._is_template(layout.calls[node]):
                 outputs = yield self._expand_call(layout, layout.calls[node], inputs)
             else:
-                outputs = self._add(
-                    layout.number, node, role, inputs, first[node + 1] - first[node]
-                )
+                count = first[node + 1] - first[node]
+                outputs = self._add(layout.number, node, role, inputs, count)
                 if inputs and op_types[node] in PASSES_ON:
                     origin[outputs.start :] = [origin[inputs[0]]] * len(outputs)
             for local, tensor in enumerate(outputs, first[node]):
@@ -185,7 +145,7 @@ class _Expander:
         """A function with attributes has no fixed arguments, so its call stays one opaque op."""
         return any(self._program.functions[body].signature.attr for body in call.bodies)
 
-    def _expand_call(self, layout: _Layout, call: Call, inputs: list[int]) -> _Task:
+    def _expand_call(self, layout: Layout, call: Call, inputs: list[int]) -> _Task:
         outer, this = self._caller, len(self._result)
         if call.form == "loop":
             return (yield self._expand_while(layout, call, inputs))
@@ -199,7 +159,7 @@ class _Expander:
         count = len(results) // len(call.bodies)
         return list(self._add(layout.number, call.node, Role.JOIN, results, count))
 
-    def _expand_while(self, layout: _Layout, call: Call, inputs: list[int]) -> _Task:
+    def _expand_while(self, layout: Layout, call: Call, inputs: list[int]) -> _Task:
         outer, origin = self._caller, self._result.origin
         loop = self.open_loop()
         starts = self._add(layout.number, call.node, Role.START, inputs, len(inputs))
@@ -212,9 +172,8 @@ class _Expander:
                 self._unchanged[start] = initial
             else:
                 loop.carried[start] = end
-        finals = self._add(
-            layout.number, call.node, Role.END, loop.carried.values(), len(loop.carried)
-        )
+        carried = list(loop.carried.values())
+        finals = self._add(layout.number, call.node, Role.END, carried, len(carried))
         self.close_loop()
         final_of = dict(zip(loop.carried, finals, strict=True))
         return [final_of.get(start, initial) for start, initial in zip(starts, inputs, strict=True)]
@@ -231,6 +190,7 @@ class _Expander:
         loop.last, self._loop = len(self._result) - 1, loop.parent
 
     def _skip_unchanged_variables(self) -> None:
+        """What a While only hands from turn to turn, such as a weight, is read from outside."""
         result, unchanged = self._result, self._unchanged
         for start in sorted(unchanged):
             unchanged[start] = unchanged.get(unchanged[start], unchanged[start])
@@ -242,7 +202,7 @@ class _OpenFrames:
     """Follows one graph's loops of Enter, Merge and Exit, as its nodes go by in order."""
 
     def __init__(
-        self, expander: _Expander, result: Expansion, layout: _Layout, tensors: list[int]
+        self, expander: _Expander, result: Expansion, layout: Layout, tensors: list[int]
     ) -> None:
         self._expander, self._result = expander, result
         self._layout, self._tensors = layout, tensors

@@ -13,11 +13,12 @@ every graph that TensorFlow can run; any other graph is refused here.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from tf_cluster_pass import limits
-from tf_cluster_pass.arrays import BoolArray, IntArray, grouped, indices, ints
+from tf_cluster_pass.arrays import BoolArray, IntArray, grouped, indices, ints, topological_order
 from tf_cluster_pass.errors import MalformedGraphError, UnsupportedGraphError
 from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.view import Graph
@@ -43,7 +44,17 @@ class Frames:
         return len(self.frame_of) + len(self.names) - 1
 
 
+# Clustering, the memory model and the back ends all ask, and a view never changes.
+_known: WeakKeyDictionary[Graph, Frames] = WeakKeyDictionary()
+
+
 def find_frames(graph: Graph) -> Frames:
+    if graph not in _known:
+        _known[graph] = _find_frames(graph)
+    return _known[graph]
+
+
+def _find_frames(graph: Graph) -> Frames:
     is_enter, is_exit = graph.is_op(ops.ENTERS), graph.is_op(ops.EXITS)
     is_next = graph.is_op(ops.NEXT_ITERATIONS)
     is_back = is_next[graph.source] & graph.is_op(ops.MERGES)[graph.target]
@@ -65,21 +76,6 @@ def find_frames(graph: Graph) -> Frames:
         raise _cycle_error(graph, names, source, target, order)
     order = nested_order(ints(order), parents, frame_of, is_exit)
     return Frames(names, parents, frame_of, is_back, source, target, order)
-
-
-def topological_order(size: int, source: IntArray, target: IntArray) -> list[int]:
-    """The vertices, sources first. Those on or behind a cycle are missing."""
-    if (source < target).all():
-        return list(range(size))
-    successors = grouped(source, target, size)
-    waiting = np.bincount(target, minlength=size).tolist()
-    order = [vertex for vertex, count in enumerate(waiting) if not count]
-    for vertex in order:
-        for successor in successors[vertex]:
-            waiting[successor] -= 1
-            if not waiting[successor]:
-                order.append(successor)
-    return order
 
 
 def _assign_frames(

@@ -75,9 +75,8 @@ class Predicates:
         while pending and len(terms) < _TERMS_SHOWN:
             node, literals = pending.pop()
             if node == ALWAYS or len(literals) == _LITERALS_SHOWN:
-                terms.append(
-                    " & ".join(reversed(literals if node == ALWAYS else (*literals, "...")))
-                )
+                shown = literals if node == ALWAYS else (*literals, "...")
+                terms.append(" & ".join(reversed(shown)))
                 continue
             symbol, low, high = self._nodes[node]
             name = self._symbols[symbol]

@@ -17,6 +17,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -33,7 +34,9 @@ from tf_cluster_pass.arrays import (
 from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.program import Step
 from tf_cluster_pass.graph.reach import fed_edges, reached
-from tf_cluster_pass.graph.view import MAIN, Graph, Tensor
+from tf_cluster_pass.graph.view import MAIN, Graph
+
+_UNDECLARED = -1  # in place of a step's number
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,26 +57,28 @@ def find_runs(graph: Graph, frames: Frames, steps: Sequence[Step]) -> Runs:
 
 
 def _by_demand(graph: Graph, frames: Frames, steps: Sequence[Step]) -> tuple[IntArray, BoolArray]:
+    """Labels nodes by the set of runs that need them. Also gives those that no signature needs."""
     has_effect = graph.where(lambda kind: kind.has_lasting_effect)
     is_bare = [step.name for step in steps] == [MAIN]
-    outputs = [[out for out in step.outputs if out not in step.inputs.values()] for step in steps]
-    is_other_sink = graph.is_sink & ~mask_of(len(graph), (o.node for out in outputs for o in out))
+    outputs = [_computed_outputs(step) for step in steps]
+    is_other_sink = graph.is_sink & ~mask_of(len(graph), chain.from_iterable(outputs))
     if is_bare and is_other_sink.any():
         harmless = _harmless(graph, steps[0], is_other_sink)
-        outputs[0] += [Tensor(node, 0) for node in indices(harmless)]
+        outputs[0] += indices(harmless)
         is_other_sink &= ~harmless
     only_sources_fed = all(not graph.input_edges(t.node) for t in steps[0].inputs.values())
     if is_bare and only_sources_fed and not (has_effect.any() or is_other_sink.any()):
-        return np.zeros(len(graph), np.int64), np.zeros(len(graph), np.bool_)
+        return np.zeros(len(graph), np.int64), np.zeros(len(graph), np.bool_)  # a single run
 
+    # Each run is a bit, which starts at its outputs and spreads back to all that they need.
     effects = _ancestors_among(graph, frames, has_effect)
-    runs: dict[tuple[int, int], int] = {}  # a bit for each step and set of effects
+    runs: dict[tuple[int, int], int] = {}  # by step and set of effects
     seeds: dict[int, int] = {}
     skipped: dict[int, int] = {}  # by edge: the runs that feed it, and so do not follow it
     declared = 0
     for number, step in enumerate(steps):
         own = 0
-        for node, _ in outputs[number]:
+        for node in outputs[number]:
             bit = runs.setdefault((number, effects[node]), 1 << len(runs))
             seeds[node] = seeds.get(node, 0) | bit
             own |= bit
@@ -82,10 +87,15 @@ def _by_demand(graph: Graph, frames: Frames, steps: Sequence[Step]) -> tuple[Int
         declared |= own
     for node in indices(is_other_sink):
         if effects[node]:
-            seeds[node] = runs.setdefault((len(steps), effects[node]), 1 << len(runs))
+            seeds[node] = runs.setdefault((_UNDECLARED, effects[node]), 1 << len(runs))
     demand = _spread(frames.order[::-1], graph.target, graph.source, seeds, skipped)
     label, distinct = intern(demand)
     return label, np.array([not (is_bare or bits & declared) for bits in distinct])[label]
+
+
+def _computed_outputs(step: Step) -> list[int]:
+    fed = set(step.inputs.values())
+    return [output.node for output in step.outputs if output not in fed]
 
 
 def _harmless(graph: Graph, step: Step, sinks: BoolArray) -> BoolArray:

@@ -41,6 +41,8 @@ class StaticInputs:
 
             Shape -> | Pack -> Reshape
         """
+        if not self.is_static.any():
+            return self.is_static
         graph, is_data = self.graph, self.origin == DATA
         for node in self.shape_nodes:
             if graph.ops[node] not in ops.SHAPE_READERS:
@@ -63,8 +65,9 @@ def find_static_inputs(
 ) -> StaticInputs:
     is_static = np.zeros(len(graph.source), dtype=np.bool_)
     slots_by_kind = [static_slots(kind) for kind in graph.kinds]
-    for node in indices(graph.where(static_slots)):
-        is_static[graph.first_edge[node] + ints(slots_by_kind[graph.kind_of[node]])] = True
+    for node in indices(graph.is_op(STATIC_INPUTS)):
+        for slot in slots_by_kind[graph.kind_of[node]]:
+            is_static[graph.first_edge[node] + slot] = True
     is_fed = mask_of(len(graph), (tensor.node for tensor in fed))
     origin = np.where(graph.is_op(ops.CONSTANTS) & ~is_fed, CONSTANTS, DATA)
     if rule == "const" or (origin[graph.source[is_static]] == CONSTANTS).all():

@@ -6,9 +6,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tf_cluster_pass.analysis.frames import topological_order
 from tf_cluster_pass.analysis.predicates import ALWAYS
-from tf_cluster_pass.arrays import BoolArray, IntArray, indices, intern, ints, mask_of
+from tf_cluster_pass.arrays import (
+    BoolArray,
+    IntArray,
+    indices,
+    intern,
+    ints,
+    mask_of,
+    topological_order,
+)
 from tf_cluster_pass.clustering.cluster import NO_CLUSTER, Clustering
 from tf_cluster_pass.clustering.contract import quotient_edges
 from tf_cluster_pass.clustering.merge import must_stay_live
@@ -18,6 +25,8 @@ from tf_cluster_pass.graph import ops
 from tf_cluster_pass.settings import Settings
 
 Violations = Iterator[tuple[BoolArray, str]]  # the nodes at fault, and what is wrong with them
+
+_NEVER_INSIDE = ops.CONTROL_FLOW | ops.BOUNDARY
 
 
 def check(clustering: Clustering, settings: Settings) -> None:
@@ -44,31 +53,27 @@ def _deadness(clustering: Clustering, unit: IntArray) -> Violations:
     of_unit = np.full(len(graph), ALWAYS, dtype=np.int64)
     of_unit[unit[own != ALWAYS]] = own[own != ALWAYS]
     actual = of_unit[unit]
-    is_narrowed = own != actual
+    is_narrowed = own != actual  # it now runs under its cluster's condition, and not its own
     yield is_narrowed & (own != ALWAYS), "runs under another condition than its cluster"
     yield is_narrowed & must_stay_live(facts), "must always run, but its cluster does not"
     notices = (actual[graph.source] != actual[graph.target]) | graph.is_op(ops.MERGES)[graph.target]
-    has_witness = mask_of(len(graph), graph.source[notices].tolist())
+    has_witness = mask_of(len(graph), graph.source[notices])
     yield is_narrowed & has_witness, "is needed when its cluster does not run"
 
 
 def _structure(clustering: Clustering, unit: IntArray) -> Violations:
     facts, graph, frames = clustering.facts, clustering.graph, clustering.facts.frames
     is_clustered = clustering.cluster_of != NO_CLUSTER
-    is_unfit = graph.where(
-        lambda k: k.definition is None or k.has_reference or k.op in ops.CONTROL_FLOW | ops.BOUNDARY
-    )
-    yield (
-        is_clustered & (is_unfit | graph.reads_reference | facts.is_fed),
-        "may not be in a cluster",
-    )
+    is_unfit = graph.where(lambda k: not k.definition or k.has_reference or k.op in _NEVER_INSIDE)
+    is_unfit |= graph.reads_reference | facts.is_fed
+    yield is_clustered & is_unfit, "may not be in a cluster"
     yield frames.frame_of != frames.frame_of[unit], "is in another loop than its cluster"
     yield facts.runs.label != facts.runs.label[unit], "does not always run with its cluster"
     is_unknowable = facts.static_inputs.unknowable(unit)
-    at_fault = mask_of(len(graph), graph.target[is_unknowable].tolist())
+    at_fault = mask_of(len(graph), graph.target[is_unknowable])
     yield at_fault, "needs a value at compile time that its own cluster computes"
 
-    size = frames.schedule_size
+    size = frames.schedule_size  # a loop is a vertex too
     vertex = np.concatenate([unit, np.arange(len(graph), size)])
     edges = quotient_edges(vertex, frames.schedule_source, frames.schedule_target)
     is_ordered = mask_of(size, topological_order(size, *edges))

@@ -8,13 +8,19 @@ from functools import cached_property
 
 import numpy as np
 
+from tf_cluster_pass.analysis.colocation import asked_device
 from tf_cluster_pass.analysis.facts import Facts
 from tf_cluster_pass.analysis.predicates import ALWAYS
-from tf_cluster_pass.arrays import BoolArray, IntArray, grouped, indices, intern, ints, joint_labels
+from tf_cluster_pass.arrays import (
+    BoolArray,
+    IntArray,
+    first_positions,
+    grouped,
+    intern,
+    joint_labels,
+)
 from tf_cluster_pass.clustering.mark import Eligibility, Marking, mark
 from tf_cluster_pass.clustering.merge import Grouping, merge
-from tf_cluster_pass.device_names import parse_device
-from tf_cluster_pass.errors import BadInputError, MalformedGraphError
 from tf_cluster_pass.graph.view import Graph
 from tf_cluster_pass.settings import Settings
 
@@ -56,8 +62,8 @@ def cluster_graph(
 ) -> Clustering:
     """`devices` has each node's device, or "" where TensorFlow chooses."""
     graph = facts.graph
-    device_of, distinct = intern(devices)
-    marking = mark(facts, settings, device_of, distinct, eligibility, is_live)
+    device_of, names = intern(devices)
+    marking = mark(facts, settings, device_of, names, eligibility, is_live)
     affinity = np.zeros_like(device_of) if eligibility.affinity is None else eligibility.affinity
     predicate = facts.deadness.of_node
     if not settings.deadness_check:
@@ -71,7 +77,7 @@ def cluster_graph(
         is_kept &= sizes[grouping.group] >= settings.min_cluster_size
     cluster_of = np.full(len(graph), NO_CLUSTER, dtype=np.int64)
     cluster_of[is_kept] = intern(grouping.group[is_kept].tolist())[0]
-    return Clustering(facts, distinct, device_of, affinity, cluster_of, marking, grouping)
+    return Clustering(facts, names, device_of, affinity, cluster_of, marking, grouping)
 
 
 def requested_devices(facts: Facts) -> list[str]:
@@ -80,17 +86,11 @@ def requested_devices(facts: Facts) -> list[str]:
     spelling_of, spellings = intern(graph.devices)
     if spellings in ([], [""]):
         return graph.devices
-    names = []
-    for number, spelling in enumerate(spellings):
-        try:
-            names.append(str(parse_device(spelling)))
-        except BadInputError as error:
-            node = indices(spelling_of == number)[0]
-            problem = f"Node {graph.describe(node)} has a bad device. {error.problem}"
-            raise MalformedGraphError(problem, node=graph.names[node]) from None
+    firsts = first_positions(spelling_of).tolist()
+    names = [str(asked_device(graph, node, graph.devices[node])) for node in firsts]
     group = facts.colocation
     has_device = np.array([bool(name) for name in names])[spelling_of]
-    chooser = ints(range(len(graph)))
+    chooser = np.arange(len(graph))  # by group: a member that has a device, if any does
     chooser[group[has_device]] = np.flatnonzero(has_device)
     chosen = np.where(has_device, spelling_of, spelling_of[chooser[group]])
     return [names[number] for number in chosen.tolist()]

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tf_cluster_pass.arrays import BoolArray, IntArray, components, distinct, ints
+from tf_cluster_pass.arrays import BoolArray, IntArray, components, distinct_pairs, ints
 from tf_cluster_pass.clustering.acyclic import ContractibleDag
 
 ALONE = -1  # the label of a vertex that merges with nothing
@@ -45,7 +45,9 @@ def contract(dag: Dag) -> IntArray:
     for _ in range(_LEVEL_PASSES):
         joined, dag = _join_levels(dag)
         group = joined[group]
-        is_open = dag.is_crossable & ~_is_plainly_blocked(dag)
+        is_open = dag.is_crossable
+        if is_open.any():
+            is_open &= ~_is_plainly_blocked(dag)
         if not is_open.any():
             return group
         dag = dag.reversed()
@@ -56,15 +58,15 @@ def quotient_edges(
     group: IntArray, source: IntArray, target: IntArray
 ) -> tuple[IntArray, IntArray]:
     """The distinct edges between different groups."""
-    source, target, size = group[source], group[target], len(group)
-    pairs = distinct((source * size + target)[source != target])
-    return pairs // size, pairs % size
+    source, target = group[source], group[target]
+    is_between = source != target
+    return distinct_pairs(source[is_between], target[is_between])
 
 
 def _join_levels(dag: Dag) -> tuple[IntArray, Dag]:
     """Each vertex's group, and the graph of the groups, ranked by level."""
     is_crossable = dag.is_crossable
-    by_rank = np.argsort(dag.rank[dag.target], kind="stable")
+    by_rank = dag.rank[dag.target].argsort(kind="stable")
     levels = [0] * len(dag.label)
     columns = (dag.source, dag.target, ~is_crossable)
     for source, target, step in zip(*(column[by_rank].tolist() for column in columns), strict=True):
@@ -73,9 +75,10 @@ def _join_levels(dag: Dag) -> tuple[IntArray, Dag]:
     level = ints(levels)
     is_joined = is_crossable & (level[dag.source] == level[dag.target])
     first = components(len(level), dag.source[is_joined], dag.target[is_joined])
-    firsts, group = np.unique(first, return_inverse=True)
+    is_first = first == np.arange(len(first))
+    group = (is_first.cumsum() - 1)[first]
     edges = quotient_edges(group, dag.source, dag.target)
-    return group, Dag(*edges, rank=level[firsts], label=dag.label[firsts])
+    return group, Dag(*edges, rank=level[is_first], label=dag.label[is_first])
 
 
 def _is_plainly_blocked(dag: Dag) -> BoolArray:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tf_cluster_pass.analysis.facts import Facts
 from tf_cluster_pass.analysis.kernels import Kernel, find_kernel, has_kernels_for
-from tf_cluster_pass.arrays import BoolArray, IntArray, indices, ints
+from tf_cluster_pass.arrays import BoolArray, IntArray, distinct_pairs, indices
 from tf_cluster_pass.device_names import parse_device
 from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.calls import is_call
@@ -19,6 +19,8 @@ from tf_cluster_pass.protos.report_pb2 import LeftOut
 from tf_cluster_pass.settings import Settings
 
 MARKED = -1
+
+_CLUSTERED_STATE = ops.VARIABLE_READS | ops.RANDOM | ops.CHECKS
 
 
 @dataclass(frozen=True)
@@ -63,12 +65,14 @@ def mark(
     def number(refusal: Refusal | None) -> int:
         return numbers.setdefault(refusal, len(numbers) - 1)
 
-    cases, case_of = np.unique(graph.kind_of * len(devices) + device_of, return_inverse=True)
-    by_case = []
-    for kind, device in (divmod(case, len(devices)) for case in cases.tolist()):
-        device_type = parse_device(devices[device]).type or "CPU"
-        by_case.append(number(_refusal(graph.kinds[kind], device_type, settings, is_live)))
-    refusal_of = ints(by_case)[case_of]
+    # Most reasons follow from the kind and the device, so each such pair is judged once.
+    device_types = [parse_device(device).type or "CPU" for device in devices]
+    by_pair = np.full((len(graph.kinds), len(devices)), MARKED, dtype=np.int64)
+    kinds, places = distinct_pairs(graph.kind_of, device_of)
+    for kind, device in zip(kinds.tolist(), places.tolist(), strict=True):
+        refusal = _refusal(graph.kinds[kind], device_types[device], settings, is_live)
+        by_pair[kind, device] = number(refusal)
+    refusal_of = by_pair[graph.kind_of, device_of]
     for node in eligibility.whole_calls:
         refusal_of[node] = number(_by_settings(graph.kind(node), settings))
 
@@ -78,10 +82,10 @@ def mark(
         (indices(facts.runs.is_unused), Refusal(LeftOut.UNUSED, "no signature needs it")),
         *(([node], Refusal(LeftOut.BACKEND, why)) for node, why in eligibility.refusals.items()),
     ]
-    for nodes, refusal in by_node:
+    for nodes, reason in by_node:
         for node in nodes:
             if refusal_of[node] == MARKED:
-                refusal_of[node] = number(refusal)
+                refusal_of[node] = number(reason)
     return Marking([refusal for refusal in numbers if refusal], refusal_of)
 
 
@@ -100,7 +104,7 @@ def _by_role(kind: Kind, is_live: bool) -> Refusal | None:
     if kind.op in ops.CONTROL_FLOW:
         return Refusal(LeftOut.CONTROL_FLOW, "it steers a branch or a loop")
     if kind.missing_attribute:
-        return Refusal(LeftOut.ATTRIBUTE, f'its attribute "{kind.missing_attribute}" is missing')
+        return Refusal(LeftOut.ATTRIBUTE, f'its attribute "{kind.missing_attribute}" is not set')
     if kind.definition is None:
         return Refusal(LeftOut.UNKNOWN_OP, "this TensorFlow has no such op")
     if is_call(kind) or kind.function_attributes:
@@ -120,7 +124,7 @@ def _by_state(kind: Kind) -> Refusal | None:
         return _REFERENCE
     if kind.op in ops.CALLBACKS:
         return Refusal(LeftOut.STATE, "it calls Python code")
-    if kind.writes_variable or kind.op in ops.VARIABLE_READS | ops.RANDOM | ops.CHECKS:
+    if kind.writes_variable or kind.op in _CLUSTERED_STATE:
         return None
     if kind.is_stateful or RESOURCE in (*kind.inputs, *kind.outputs):
         return Refusal(LeftOut.STATE, "it works on a table, a queue, a file or other such state")

@@ -13,10 +13,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from tf_cluster_pass.analysis.facts import Facts
-from tf_cluster_pass.analysis.frames import topological_order
 from tf_cluster_pass.analysis.predicates import ALWAYS
 from tf_cluster_pass.analysis.static_inputs import CONSTANTS, SHAPES
-from tf_cluster_pass.arrays import BoolArray, IntArray, ints, joint_labels
+from tf_cluster_pass.arrays import BoolArray, IntArray, ints, joint_labels, topological_order
 from tf_cluster_pass.clustering.contract import ALONE, Dag, contract, quotient_edges
 from tf_cluster_pass.graph import ops
 
@@ -34,7 +33,11 @@ class Grouping:
 
 
 def merge(facts: Facts, is_marked: BoolArray, predicate: IntArray, label: IntArray) -> Grouping:
-    """Groups marked nodes of equal `predicate` and equal `label`."""
+    """Groups marked nodes of equal `predicate` and equal `label`.
+
+    Whether a group can work out a static input from shapes depends on the group. So we merge as if
+    it could, cut where that turns out wrong, and merge again.
+    """
     statics = facts.static_inputs
     is_cut = statics.later_than(SHAPES)
     for _ in range(_SHAPE_ROUNDS):
@@ -55,26 +58,36 @@ def must_stay_live(facts: Facts) -> BoolArray:
 def _merge_around(
     facts: Facts, is_marked: BoolArray, predicate: IntArray, label: IntArray, is_cut: BoolArray
 ) -> Grouping:
+    """Merges as far as the cuts allow. Then groups join branches, until none does."""
     graph, count = facts.graph, len(facts.graph)
     is_cut = is_cut & is_marked[graph.source] & is_marked[graph.target]
     source, target, vertex_count = _schedule_with_cuts(facts, is_cut)
-    group = np.arange(vertex_count, dtype=np.int64)
-    wanted = predicate
+
+    def labels_for(predicates: IntArray) -> IntArray:
+        return np.where(is_marked, joint_labels(label, predicates), ALONE)
+
+    group = joined = _join(np.arange(vertex_count), labels_for(predicate), source, target)
     while True:
-        size = int(group.max(initial=-1)) + 1
-        labels = np.full(size, ALONE, dtype=np.int64)
-        labels[group[:count]] = np.where(is_marked, joint_labels(label, wanted), ALONE)
-        rank = ints(np.argsort(topological_order(size, source, target)))
-        joined = contract(Dag(source, target, rank, labels))
+        wanted = _branch_to_join(facts, is_marked, group[:count], predicate)
+        if (wanted == predicate).all():
+            break
+        source, target = quotient_edges(joined, source, target)
+        joined = _join(group, labels_for(wanted), source, target)
         group = joined[group]
         has_joined = (np.bincount(joined) > 1)[group[:count]]
-        is_first_round = wanted is predicate
+        if not has_joined.any():
+            break
         predicate = np.where(has_joined, wanted, predicate)
-        if is_first_round or has_joined.any():
-            wanted = _branch_to_join(facts, is_marked, group[:count], predicate)
-        if (wanted == predicate).all() or not (is_first_round or has_joined.any()):
-            return Grouping(group[:count], predicate, wanted, is_cut)
-        source, target = quotient_edges(joined, source, target)
+    return Grouping(group[:count], predicate, wanted, is_cut)
+
+
+def _join(group: IntArray, node_label: IntArray, source: IntArray, target: IntArray) -> IntArray:
+    """Each group's new number, once the edges between groups of one label are contracted."""
+    size = int(group.max(initial=-1)) + 1
+    label = np.full(size, ALONE, dtype=np.int64)  # what is not a node stays alone
+    label[group[: len(node_label)]] = node_label
+    rank = ints(topological_order(size, source, target)).argsort()
+    return contract(Dag(source, target, rank, label))
 
 
 def _schedule_with_cuts(facts: Facts, is_cut: BoolArray) -> tuple[IntArray, IntArray, int]:
@@ -91,13 +104,15 @@ def _branch_to_join(
     facts: Facts, is_marked: BoolArray, group: IntArray, predicate: IntArray
 ) -> IntArray:
     """For an always-live group that only one branch needs, that branch's predicate."""
-    graph, size = facts.graph, int(group.max(initial=-1)) + 1
+    if (predicate == ALWAYS).all():
+        return predicate
+    graph, size = facts.graph, int(group.max()) + 1
     leaves = group[graph.source] != group[graph.target]
     owner, consumer = group[graph.source[leaves]], graph.target[leaves]
     # A Merge is live without this input, but would show that it had died.
     needed_when = np.where(graph.is_op(ops.MERGES), ALWAYS, predicate)[consumer]
     branch = np.full(size, ALWAYS, dtype=np.int64)
-    branch[owner] = needed_when
+    branch[owner] = needed_when  # that of any one consumer, if the others agree
     branch[owner[branch[owner] != needed_when]] = ALWAYS
     branch[group[must_stay_live(facts) | ~is_marked]] = ALWAYS
     return np.where(predicate == ALWAYS, branch[group], predicate)

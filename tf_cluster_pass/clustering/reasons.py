@@ -6,8 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
-from tf_cluster_pass.analysis.frames import topological_order
-from tf_cluster_pass.arrays import IntArray, indices, ints
+from tf_cluster_pass.arrays import IntArray, indices, ints, topological_order
 from tf_cluster_pass.clustering.cluster import Clustering
 from tf_cluster_pass.protos import report_pb2
 

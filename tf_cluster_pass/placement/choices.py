@@ -35,6 +35,29 @@ from tf_cluster_pass.placement.sites import Sites
 from tf_cluster_pass.settings import Settings
 
 _CLEAR = "Pass --clear-devices to drop the model's own choices and plan these nodes too."
+_BY_KERNELS = "other devices lack a kernel for it, or for a node that must be with it"
+_BY_OP_LISTS = "allow_ops or deny_ops keeps it, or a node that must be with it, off other devices"
+_BY_LAYOUT = "its data is channels-first, which not every CPU kernel takes"
+_BY_TENSORFLOW = "tables, queues, callbacks, file access and unknown ops are not moved"
+_NO_KERNEL = (
+    "None of the devices has a kernel for {nodes}, so TensorFlow chooses the device. Plan with the "
+    "build of TensorFlow, and the devices, that will run the model."
+)
+_ON_HOST = f"{HOST} is added to the plan for {{nodes}}, which cannot move to the other devices."
+_PINNED_TO_HOST = f"{HOST} is added to the plan, because the model pins {{nodes}} to it. {_CLEAR}"
+_MISSING = (
+    "The model pins {nodes} to {device}, which is not among the devices. The pin is kept, so the "
+    f"model needs that device or soft placement, and the memory is counted on {{other}}. {_CLEAR}"
+)
+_CONFLICT = (
+    "The devices that the model gives {nodes} conflict with each other or lack a kernel, so these "
+    f"nodes are left as they are. {_CLEAR}"
+)
+_UNMET = (
+    'The pin "{pattern}" to {device} does not hold for {nodes}: an unknown op, a missing kernel, '
+    "an op list, a device saved in the model or an earlier pin keeps the node, or one that must "
+    "share its device, elsewhere."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,16 +81,12 @@ def find_choices(
     rules = _Rules(sites, groups, devices)
     is_counted = groups.holding(is_run)
     has_variable = groups.holding(sites.where(lambda kind: kind.op in ops.VARIABLES))
-    # TensorFlow moves an op to its variable whatever device the op asks for. Keras 2 leaves such
-    # devices in its training functions, and they must not tie down what is served.
-    yields = sites.where(lambda kind: RESOURCE in kind.inputs) & has_variable[groups.of_site]
-    yields &= ~is_run & ~groups.is_spanning
-    yields[sites.span(sites.program.main)] = False
-    pins = model_pins(sites).without(yields)
+    pins = model_pins(sites).without(_overridden(sites, groups, has_variable, is_run))
     is_pinned = pins.first_by_group(groups) != NO_PIN
     is_unknown = groups.holding(sites.where(lambda kind: kind.definition is None))
     stays = groups.holding(mobility.staying_sites(sites, groups))
 
+    # Rules 1 to 3. A group that one of them cannot be met for is fixed: TensorFlow places it.
     lacks_kernel = rules.narrow(rules.where_all(mobility.can_run), reason=_BY_KERNELS)
     is_stranded = rules.keep_model_pins(pins)
     is_fixed = lacks_kernel | is_stranded
@@ -75,8 +94,10 @@ def find_choices(
     is_denied = rules.narrow(permitted, ~(stays | is_fixed), reason=_BY_OP_LISTS)
     rules.refuse_denied(is_denied & is_counted & ~is_pinned)
     is_fixed |= is_denied & ~is_pinned
+    # Rule 4. A pin moves even what we would leave where it is.
     is_sent = rules.follow_config_pins(settings, is_fixed | is_unknown)
     stays &= ~is_sent
+    # Rules 5 to 7.
     rules.narrow(np.array([has_kernels_for(device.type) for device in devices]), stays)
     is_gpu = np.array([device.type == "GPU" for device in devices])
     if is_gpu.any():
@@ -97,26 +118,18 @@ def find_choices(
     )
 
 
-_BY_KERNELS = "other devices lack a kernel for it, or for a node that must be with it"
-_BY_OP_LISTS = "allow_ops or deny_ops keeps it, or a node that must be with it, off other devices"
-_BY_LAYOUT = "its data is channels-first, which not every CPU kernel takes"
-_BY_TENSORFLOW = "tables, queues, callbacks, file access and unknown ops are not moved"
-_NO_KERNEL = "None of the devices has a kernel for {nodes}, so TensorFlow chooses the device."
-_ON_HOST = f"{HOST} is added to the plan for {{nodes}}, which cannot move to the other devices."
-_PINNED_TO_HOST = f"{HOST} is added to the plan, because the model pins {{nodes}} to it. {_CLEAR}"
-_MISSING = (
-    "The model pins {nodes} to {device}, which is not among the devices. The pin is kept, so the "
-    f"model needs that device or soft placement, and the memory is counted on {{other}}. {_CLEAR}"
-)
-_CONFLICT = (
-    "The devices that the model gives {nodes} conflict with each other or lack a kernel, so these "
-    f"nodes are left as they are. {_CLEAR}"
-)
-_UNMET = (
-    'The pin "{pattern}" to {device} does not hold for {nodes}: an unknown op, a missing kernel, '
-    "an op list, a device saved in the model or an earlier pin keeps the node, or one that must "
-    "share its device, elsewhere."
-)
+def _overridden(
+    sites: Sites, groups: Groups, has_variable: BoolArray, is_run: BoolArray
+) -> BoolArray:
+    """The sites whose saved device binds nothing.
+
+    TensorFlow moves an op to its variable whatever device the op asks for. Keras 2 leaves such
+    devices in its training functions, and they must not tie down what is served.
+    """
+    found = sites.where(lambda kind: RESOURCE in kind.inputs) & has_variable[groups.of_site]
+    found &= ~is_run & ~groups.is_spanning
+    found[sites.span(sites.program.main)] = False
+    return found
 
 
 def _unchecked_types(devices: Sequence[Device]) -> Iterator[str]:
@@ -153,7 +166,11 @@ class _Rules:
     def where_all(self, test: Callable[[Device, Kind], bool]) -> BoolArray:
         """[group, device]: whether every node of the group passes the test there."""
         columns: dict[Device, BoolArray] = {}
-        alike = [Device(d.type, 0, "", 0, 1, d.allow_ops, d.deny_ops) for d in self._devices]
+        # Only the type and the op lists matter, so a hundred equal GPUs are tested once.
+        alike = [
+            Device(device.type, 0, "", allow_ops=device.allow_ops, deny_ops=device.deny_ops)
+            for device in self._devices
+        ]
         for device in dict.fromkeys(alike):
             fails = ~self._sites.where(partial(test, device)) & self._sites.is_own
             columns[device] = ~self._groups.holding(fails)
@@ -184,7 +201,7 @@ class _Rules:
             asking = pins.site[pins.name == number]
             in_conflict[self._groups.of_site[asking]] = False
             other = self._devices[int(np.argmax(self.allowed[self._groups.of_site[asking[0]]]))]
-            nodes = self._sites.describe(mask_of(len(self._sites), asking.tolist()))
+            nodes = self._sites.describe(mask_of(len(self._sites), asking))
             text = _MISSING.format(nodes=nodes, device=pins.names[number], other=other.name)
             self.warnings.append(text)
         self.warn(in_conflict, _CONFLICT)
@@ -211,11 +228,10 @@ class _Rules:
         is_sent = is_asked & ~self.narrow(admitted[first], is_asked)
         self._explain(is_sent, first, [f'the pin "{pin.pattern}"' for pin in settings.pins])
         self.leave_to_tensorflow(is_immovable & (first != NO_PIN))
-        is_unmet = ~(self.allowed[self._groups.of_site[pins.site]] & admitted[pins.name]).any(
-            axis=1
-        )
+        left = self.allowed[self._groups.of_site[pins.site]] & admitted[pins.name]
+        is_unmet = ~left.any(axis=1)
         for number in np.unique(pins.name[is_unmet]).tolist():
-            unmet = mask_of(len(self._sites), pins.site[is_unmet & (pins.name == number)].tolist())
+            unmet = mask_of(len(self._sites), pins.site[is_unmet & (pins.name == number)])
             pin, nodes = settings.pins[number], self._sites.describe(unmet)
             self.warnings.append(_UNMET.format(pattern=pin.pattern, device=pin.device, nodes=nodes))
         return np.asarray(is_sent)

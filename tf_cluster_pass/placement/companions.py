@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tf_cluster_pass.arrays import BoolArray, IntArray, components, ints
+from tf_cluster_pass.arrays import BoolArray, IntArray, components, indices, ints
 from tf_cluster_pass.placement.memory.trace import NONE, Trace
 
 SMALL_VARIABLE_BYTES = 256  # the allocator's smallest block
@@ -29,8 +29,7 @@ def join_companions(
     """
     small = np.where(trace.weight_is_variable, SMALL_VARIABLE_BYTES, SMALL_CONSTANT_BYTES)
     is_tied = (trace.weight_bytes > small)[trace.use_weight] & eagerly
-    by_op = np.argsort(trace.use_op, kind="stable")
-    is_tied[by_op[np.unique(trace.use_weight[by_op], return_index=True)[1]]] = True
+    is_tied[trace.first_uses] = True
     view_op, view_weight = _views(trace)
     op = np.concatenate([view_op, trace.use_op[is_tied]])
     weight = np.concatenate([view_weight, trace.use_weight[is_tied]])
@@ -92,16 +91,19 @@ def _merged(allowed: BoolArray, left: IntArray, right: IntArray) -> IntArray:
     is_doubtful = np.asarray(~_common(allowed, label)[label[left]].any(axis=1))
     if not is_doubtful.any():
         return label
+    # Some component would have no device. Its pairs are joined one by one, as far as they can be.
     is_kept = ~is_doubtful
     parent: dict[int, int] = {}
     common = allowed.copy()
 
     def root(group: int) -> int:
         while group in parent:
-            parent[group] = group = parent.get(parent[group], parent[group])
+            grandparent = parent.get(parent[group], parent[group])
+            parent[group] = grandparent  # halves the path
+            group = grandparent
         return group
 
-    for pair in np.flatnonzero(is_doubtful).tolist():
+    for pair in indices(is_doubtful):
         first, second = root(int(left[pair])), root(int(right[pair]))
         if first != second and (common[first] & common[second]).any():
             parent[first] = second

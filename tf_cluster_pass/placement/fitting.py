@@ -1,4 +1,8 @@
-"""Joins the memory model to the search: a Trace becomes a Problem, whose tasks are its ops."""
+"""Joins the memory model to the search: a Trace becomes a Problem, whose tasks are its ops.
+
+The search proposes on a simple bound (resident and transient bytes), and `estimate` is the full
+model that accepts or refuses each proposal.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +12,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tf_cluster_pass.arrays import BoolArray, FloatArray, IntArray, ints
+from tf_cluster_pass.arrays import BoolArray, FloatArray, IntArray, float_sums, ints, sums
 from tf_cluster_pass.placement.choices import Choices
 from tf_cluster_pass.placement.companions import join_companions
 from tf_cluster_pass.placement.devices import Device
-from tf_cluster_pass.placement.memory.estimate import Estimate, estimate
+from tf_cluster_pass.placement.memory.estimate import Estimate, estimate, for_all_calls
 from tf_cluster_pass.placement.memory.trace import NONE, Trace
 from tf_cluster_pass.placement.search.problem import (
     Devices,
@@ -28,8 +32,6 @@ from tf_cluster_pass.settings import Settings
 LOCAL_BYTES_PER_SECOND = 10e9  # PCI Express
 NETWORK_BYTES_PER_SECOND = 1.25e9  # 10 Gbit/s
 TRANSFER_SECONDS = 5e-6  # for a tensor of any size
-
-_MAX_BYTES = 2**61  # keeps sums within 64 bits
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +57,7 @@ class Attempt:
         if isinstance(self.result, Fits):
             return self.result.loads
         seconds = self.problem.tasks.time[np.arange(len(self.trace)), self.assignment]
-        return np.asarray(np.bincount(self.assignment, seconds, len(self.problem.devices)), float)
+        return float_sums(self.assignment, seconds, len(self.problem.devices))
 
 
 class Fitter:
@@ -87,6 +89,7 @@ class Fitter:
         return Fitter(self._op_group, more, self._settings, self._engine_weight_copies)
 
     def estimate(self, trace: Trace, assignment: IntArray) -> Estimate:
+        """The latest one is kept, as the search, the report and an error ask for it in turn."""
         latest = self._latest
         if latest is None or latest[0] is not trace or not np.array_equal(latest[1], assignment):
             found = estimate(
@@ -102,11 +105,12 @@ class Fitter:
 
     def required(self, trace: Trace) -> tuple[int, int]:
         """The peak and the weights if one device ran it all. A split only adds copies to that."""
-        return min(
-            (int(found.peak_bytes[index]), int(found.weight_bytes[index]))
-            for index in {device.type: i for i, device in enumerate(self.listed)}.values()
-            for found in [self._on_one_device(trace, index)]
-        )
+        one_of_each_type = {device.type: index for index, device in enumerate(self.listed)}
+        needs = []
+        for index in one_of_each_type.values():
+            found = self._on_one_device(trace, index)
+            needs.append((int(found.peak_bytes[index]), int(found.weight_bytes[index])))
+        return min(needs)
 
     def fit(self, trace: Trace, seconds: float | None) -> Attempt:
         """Tries each weight with all of its users, and if that fails, with its first user only.
@@ -121,11 +125,12 @@ class Fitter:
             return self._attempt(trace, *loose, None)  # only for the nearest miss
         tight = join_companions(trace, self._op_group, self._allowed, eagerly=True)
         if not np.array_equal(tight[0], loose[0]):
-            attempt = self._attempt(trace, *tight, seconds and seconds / 2)
+            attempt = self._attempt(trace, *tight, None if seconds is None else seconds / 2)
             if attempt.fits:
                 return attempt
-        left = seconds and max(seconds / 2, seconds - (time.monotonic() - start))
-        return self._attempt(trace, *loose, left)
+        if seconds is not None:
+            seconds = max(seconds / 2, seconds - (time.monotonic() - start))
+        return self._attempt(trace, *loose, seconds)
 
     def _on_one_device(self, trace: Trace, index: int) -> Estimate:
         return self.estimate(trace, np.where(self._is_on_host, len(self.listed), index))
@@ -152,19 +157,16 @@ class Fitter:
         return Attempt(trace, problem, solve(problem, self._settings.strategy, time_limit=seconds))
 
     def _resident(self, trace: Trace) -> IntArray:
-        """Each weight at its owner, and an engine's copies of it at one of its users."""
-        resident = np.zeros(len(trace), dtype=np.int64)
-        np.add.at(resident, trace.weight_op, trace.weight_bytes)
-        used, first_use = np.unique(trace.use_weight, return_index=True)
-        copies = trace.weight_bytes[used] * self._engine_weight_copies
-        np.add.at(resident, trace.use_op[first_use], copies)
-        return resident
+        """Each weight at its owner, and an engine's copies of it at its first user."""
+        owned = sums(trace.weight_op, trace.weight_bytes, len(trace))
+        user, weight = trace.use_op[trace.first_uses], trace.use_weight[trace.first_uses]
+        used = sums(user, trace.weight_bytes[weight], len(trace))
+        return owned + used * self._engine_weight_copies
 
     def _transient(self, trace: Trace) -> IntArray:
         """What each op needs on any device. Proofs rest on it, so it must never be too high."""
         floor = trace.op_floor_bytes - (trace.op_scratch_bytes if self._gpus else 0)
-        calls = self._settings.concurrency
-        return ints(np.minimum(floor, _MAX_BYTES // calls) * calls)
+        return for_all_calls(floor, self._settings.concurrency)
 
     def _tensors(self, trace: Trace) -> Tensors:
         is_local = all(device.parsed.is_local for device in self.devices)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tf_cluster_pass.arrays import BoolArray, IntArray, grouped, ints
+from tf_cluster_pass.arrays import BoolArray, IntArray, distinct, grouped, ints
 from tf_cluster_pass.placement.groups import Groups
 
 UNDECIDED = -1
@@ -29,7 +29,7 @@ def follow_neighbours(
     near, far = near[device[far] == UNDECIDED], far[device[far] == UNDECIDED]
     neighbours = grouped(near, far, groups.count)
 
-    seeds = np.unique(near[device[near] != UNDECIDED])
+    seeds = distinct(near[device[near] != UNDECIDED])
     queue = seeds[np.argsort(-weight_bytes[seeds], kind="stable")].tolist()
     chosen = device.tolist()
     for group in queue:

@@ -72,11 +72,13 @@ def find_groups(sites: Sites) -> Groups:
         unread = set(program.spanning_calls(graph)) - {c.node for c in program.calls[graph.name]}
         passing = [*(call.node for call in spanning), *sorted(unread)]
         is_spanning[sites.span(graph)] = mask_of(len(graph), passing)
-        first = 0 * every if graph.name in enclosed else colocation_groups(graph, passing)
+        is_whole = graph.name in enclosed
+        first = np.zeros_like(every) if is_whole else colocation_groups(graph, passing)
         ties.append((start + every, start + first))
         parts.append(_edge_flows(sites, graph, spanning))
         parts += [flows for call in spanning for flows in _body_flows(sites, call)]
     flows = Flows(*(np.concatenate(column) for column in zip(*parts, strict=True)))
+    # Rule 2.
     is_tied = flows.is_pointer & ~is_spanning[flows.source] & ~is_spanning[flows.target]
     ties.append((flows.source[is_tied], flows.target[is_tied]))
     left, right = (np.concatenate(column) for column in zip(*ties, strict=True))
@@ -128,7 +130,7 @@ def _body_flows(sites: Sites, call: Call) -> Iterator[Flows]:
 
     def alike(body: Graph, nodes: range, last_nodes: range) -> Flows:
         dtypes = ints([last.nodes[node].attr["T"].type for node in last_nodes])
-        is_pointer = np.isin(dtypes, (RESOURCE, VARIANT)) | (dtypes > REFERENCE_OFFSET)
+        is_pointer = (dtypes == RESOURCE) | (dtypes == VARIANT) | (dtypes > REFERENCE_OFFSET)
         ends = sites.start[body.name] + ints(nodes), sites.start[last.name] + ints(last_nodes)
         return Flows(*ends, is_pointer)
 
@@ -141,6 +143,7 @@ def _body_flows(sites: Sites, call: Call) -> Iterator[Flows]:
 
 
 def _captures(sites: Sites) -> Iterator[tuple[int, int]]:
+    """Rule 4."""
     main = sites.start[sites.program.main.name]
     for step in sites.program.steps:
         for argument, handle in step.captures.items():
@@ -148,6 +151,7 @@ def _captures(sites: Sites) -> Iterator[tuple[int, int]]:
 
 
 def _outer_classes(sites: Sites) -> Iterator[tuple[int, int]]:
+    """Rule 6."""
     unresolved: dict[str, dict[str, int]] = {}  # by graph and name: a site that gives the name
     for graph in reversed(sites.graphs):  # callees come first
         start, own = sites.start[graph.name], unresolved.setdefault(graph.name, {})
@@ -166,6 +170,7 @@ def _outer_classes(sites: Sites) -> Iterator[tuple[int, int]]:
 
 
 def _shared_names(sites: Sites) -> Iterator[tuple[int, int]]:
+    """Rule 5."""
     first: dict[tuple[bytes, ...], int] = {}
     for site in indices(sites.where(lambda kind: kind.names_resource)):
         if name := resource_name(*sites.locate(site)):

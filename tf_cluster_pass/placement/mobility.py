@@ -25,10 +25,9 @@ _MOVABLE_STATE_PREFIXES = (*ops.PER_RUN_STATE_PREFIXES, "CudnnRNN")
 
 
 def staying_sites(sites: Sites, groups: Groups) -> BoolArray:
+    """The nodes that we may not move."""
     program = sites.program
-    read_calls = [
-        sites.start[name] + c.node for name in program.graphs for c in program.calls[name]
-    ]
+    read_calls = [sites.start[g] + call.node for g in program.graphs for call in program.calls[g]]
     is_unread_call = sites.where(is_call) & ~mask_of(len(sites), read_calls)
     stays = sites.where(_stays) | (is_unread_call & ~groups.is_spanning)
     # Where a resource lives is not ours to choose if it comes from a caller or an unread body.

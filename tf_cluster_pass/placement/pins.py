@@ -9,9 +9,10 @@ from fnmatch import translate
 
 import numpy as np
 
-from tf_cluster_pass.arrays import BoolArray, IntArray, indices, intern, ints
+from tf_cluster_pass.analysis.colocation import asked_device
+from tf_cluster_pass.arrays import BoolArray, IntArray, first_positions, intern
 from tf_cluster_pass.device_names import DeviceName, parse_device
-from tf_cluster_pass.errors import BadInputError, MalformedGraphError
+from tf_cluster_pass.errors import BadInputError
 from tf_cluster_pass.placement.devices import Device
 from tf_cluster_pass.placement.groups import Groups
 from tf_cluster_pass.placement.sites import Sites
@@ -46,28 +47,19 @@ class Pins:
 
 
 def model_pins(sites: Sites) -> Pins:
+    """The devices saved in the model's nodes, and in the variables of its object graph."""
     program = sites.program
     texts = [text for graph in sites.graphs for text in graph.devices]
     objects = program.meta_graph.object_graph_def.nodes
     for saved, handle in program.variables.items():
         site = sites.start[program.main.name] + handle
         texts[site] = texts[site] or objects[saved].variable.device
-    number, distinct = intern(texts)
-    parsed = [_parsed(text, number, position, sites) for position, text in enumerate(distinct)]
-    renumbered, names = intern([DeviceName(), *parsed])  # so the empty name becomes NO_PIN
-    return _with_inherited(sites, names[1:], renumbered[1:][number] - 1)
-
-
-def _parsed(text: str, number: IntArray, position: int, sites: Sites) -> DeviceName:
-    try:
-        return parse_device(text)
-    except BadInputError as error:
-        graph, node = sites.locate(int(np.argmax(number == position)))
-        raise MalformedGraphError(
-            f"Node {graph.describe(node)} has a bad device. {error.problem}",
-            node=graph.names[node],
-            hint="pass --clear-devices to drop the devices that are saved in the model.",
-        ) from None
+    text_of, _ = intern(texts)
+    firsts = first_positions(text_of).tolist()
+    parsed = [asked_device(*sites.locate(site), texts[site]) for site in firsts]
+    # Spellings of one name become one. The empty name goes first, so that it comes out as NO_PIN.
+    name_of, names = intern([DeviceName(), *parsed])
+    return _with_inherited(sites, names[1:], name_of[1:][text_of] - 1)
 
 
 def config_pins(
@@ -100,13 +92,13 @@ def _matching(pattern: str, names: Sequence[str]) -> BoolArray:
 
 def _with_inherited(sites: Sites, names: Sequence[DeviceName], own: IntArray) -> Pins:
     """As in TensorFlow, a call's device also holds for the nodes of its bodies that have none."""
-    pinned = ints(indices(own != NO_PIN))
+    pinned = np.flatnonzero(own != NO_PIN)
     site, name = [pinned], [own[pinned]]
     inherited: dict[str, set[int]] = {}
     for graph in sites.graphs if len(pinned) else ():  # callers come first
         start, from_callers = sites.start[graph.name], inherited.get(graph.name, set())
         for number in sorted(from_callers):
-            site.append(start + ints(indices(own[start : start + graph.own_count] == NO_PIN)))
+            site.append(start + np.flatnonzero(own[start : start + graph.own_count] == NO_PIN))
             name.append(np.full(len(site[-1]), number, dtype=np.int64))
         for call in sites.program.calls[graph.name]:
             number = int(own[start + call.node])

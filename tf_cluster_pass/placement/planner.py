@@ -1,7 +1,9 @@
 """Gives every node of a program a device, so that no device runs out of memory.
 
-The nodes that must share a device form groups, and rules narrow the devices open to each group.
-The search then places the groups that the counted steps run, and the others follow them.
+1. Trace: lay the counted steps out as ops, with the size and lifetime of each tensor (memory/).
+2. Group the nodes that must share a device (groups), and narrow each group's devices (choices).
+3. Search for a device for each group that the trace holds (fitting, search/).
+4. The other groups follow their neighbours (followers), and each node gets its request (requests).
 """
 
 from __future__ import annotations
@@ -12,21 +14,21 @@ from dataclasses import replace
 import numpy as np
 
 from tf_cluster_pass import progress
-from tf_cluster_pass.arrays import IntArray, ints, mask_of
+from tf_cluster_pass.arrays import IntArray, mask_of, sums
 from tf_cluster_pass.graph.program import Program
 from tf_cluster_pass.placement.batch import largest_batch_size
-from tf_cluster_pass.placement.choices import find_choices
-from tf_cluster_pass.placement.devices import find_devices
+from tf_cluster_pass.placement.choices import Choices, find_choices
+from tf_cluster_pass.placement.devices import Device, find_devices
+from tf_cluster_pass.placement.diagnosis import diagnose
 from tf_cluster_pass.placement.fitting import Attempt, Fitter
 from tf_cluster_pass.placement.followers import UNDECIDED, follow_neighbours
-from tf_cluster_pass.placement.groups import find_groups
+from tf_cluster_pass.placement.groups import Groups, find_groups
 from tf_cluster_pass.placement.memory.details import describe
 from tf_cluster_pass.placement.memory.trace import Trace
 from tf_cluster_pass.placement.memory.tracer import Tracer
-from tf_cluster_pass.placement.refusal import Refusal
+from tf_cluster_pass.placement.refusal import refusal
 from tf_cluster_pass.placement.requests import Requests
 from tf_cluster_pass.placement.result import GraphPlacement, Placement
-from tf_cluster_pass.placement.sites import Sites
 from tf_cluster_pass.protos.report_pb2 import DeviceReport, Report
 from tf_cluster_pass.settings import Settings
 
@@ -44,15 +46,9 @@ def place(
         tracer = Tracer(program, settings)
         trace = tracer.trace()
     with progress.stage("searching for a placement"):
-        sites = Sites(program)
-        groups = find_groups(sites)
-        op_site = sites.of_ops(trace)
-        op_group = groups.of_site[op_site]
-        choices = find_choices(sites, groups, mask_of(len(sites), op_site), listed, settings)
-        if len(listed) == 1 and not settings.devices and listed[0].parsed.is_local:
-            # There was no choice to make, and the model may move on to a machine that has one.
-            choices = replace(choices, is_written=choices.is_written & program.is_live)
-        fitter = Fitter(op_group, choices, settings, engine_weight_copies)
+        groups = find_groups(trace.sites)
+        choices = _choices(trace, groups, listed, settings)
+        fitter = Fitter(groups.of_site[trace.op_site], choices, settings, engine_weight_copies)
         attempt = fitter.fit(trace, settings.search_seconds)
 
     report = Report(
@@ -69,43 +65,52 @@ def place(
             )
     failure = None
     if not attempt.fits:
-        failure = Refusal(sites, fitter, attempt, settings).error(batch_size, largest)
+        with progress.stage("finding what would make it fit"):
+            failure = refusal(diagnose(fitter, attempt), settings, batch_size, largest)
 
-    owned = np.bincount(op_group[trace.weight_op], trace.weight_bytes, groups.count)
-    device = np.full(groups.count, UNDECIDED, dtype=np.int64)
-    device[op_group] = attempt.assignment
-    device = follow_neighbours(device, groups, choices.allowed, ints(owned))
-    requests = Requests(sites, groups, choices, device)
-    reasons = choices.reasons[groups.of_site].tolist()
-    graphs = _by_graph(sites, requests, reasons, trace)
+    requests = Requests(trace.sites, groups, choices, _device_by_group(attempt, groups, choices))
+    graphs = _by_graph(trace, requests, choices.reasons[groups.of_site].tolist())
     return Placement(graphs, requests.of_variables(), report, failure)
 
 
-def _by_graph(
-    sites: Sites, requests: Requests, reasons: list[str], trace: Trace
-) -> dict[str, GraphPlacement]:
-    weight_bytes = _weights_at_their_users(trace, sites.of_ops(trace), len(sites))
-    return {
-        graph.name: GraphPlacement(
-            requests.devices[span],
-            requests.requests[span],
-            reasons[span],
-            trace.edge_bytes(graph),
-            weight_bytes[span],
+def _choices(trace: Trace, groups: Groups, listed: list[Device], settings: Settings) -> Choices:
+    sites = trace.sites
+    choices = find_choices(sites, groups, mask_of(len(sites), trace.op_site), listed, settings)
+    is_only_device = len(listed) == 1 and not settings.devices and listed[0].parsed.is_local
+    if is_only_device and not sites.program.is_live:
+        # There was no choice to make, and the model may move on to a machine that has one.
+        return replace(choices, is_written=np.zeros_like(choices.is_written))
+    return choices
+
+
+def _device_by_group(attempt: Attempt, groups: Groups, choices: Choices) -> IntArray:
+    trace = attempt.trace
+    op_group = groups.of_site[trace.op_site]
+    device = np.full(groups.count, UNDECIDED, dtype=np.int64)
+    device[op_group] = attempt.assignment
+    weight_bytes = sums(op_group[trace.weight_op], trace.weight_bytes, groups.count)
+    return follow_neighbours(device, groups, choices.allowed, weight_bytes)
+
+
+def _by_graph(trace: Trace, requests: Requests, reasons: list[str]) -> dict[str, GraphPlacement]:
+    weight_bytes, placements = _weights_at_their_users(trace), {}
+    for graph in trace.sites.graphs:
+        span = trace.sites.span(graph)
+        placements[graph.name] = GraphPlacement(
+            devices=requests.devices[span],
+            requests=requests.requests[span],
+            reasons=reasons[span],
+            edge_bytes=trace.edge_bytes(graph),
+            weight_bytes=weight_bytes[span],
         )
-        for graph in sites.graphs
-        for span in [sites.span(graph)]
-    }
+    return placements
 
 
-def _weights_at_their_users(trace: Trace, op_site: IntArray, site_count: int) -> IntArray:
+def _weights_at_their_users(trace: Trace) -> IntArray:
     """By site. A variable's own node is in no cluster, so its first user stands for it."""
     holder = trace.weight_op.copy()
-    used, first_use = np.unique(trace.use_weight, return_index=True)
-    holder[used] = trace.use_op[first_use]
-    weight_bytes = np.zeros(site_count, dtype=np.int64)
-    np.add.at(weight_bytes, op_site[holder], trace.weight_bytes)
-    return weight_bytes
+    holder[trace.use_weight[trace.first_uses]] = trace.use_op[trace.first_uses]
+    return sums(trace.op_site[holder], trace.weight_bytes, len(trace.sites))
 
 
 def _device_reports(fitter: Fitter, attempt: Attempt) -> Iterator[DeviceReport]:

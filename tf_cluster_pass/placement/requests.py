@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
+import numpy.typing as npt
 
 from tf_cluster_pass.arrays import IntArray
 from tf_cluster_pass.device_names import DeviceName
@@ -15,32 +17,34 @@ from tf_cluster_pass.placement.groups import Groups
 from tf_cluster_pass.placement.pins import NO_PIN
 from tf_cluster_pass.placement.sites import Sites
 
-_LEFT_ALONE = -1  # as an index, it picks the empty name at the end of a table
+_LEFT_ALONE = -1
 
 
 class Requests:
+    """`devices` and `requests` are by site, and mean the same as in a GraphPlacement."""
+
     def __init__(self, sites: Sites, groups: Groups, choices: Choices, device: IntArray) -> None:
         """`device` is by group."""
         self._sites, self._choices = sites, choices
-        self._specs = [*(_spec(d, sites.program.is_live) for d in choices.devices), ""]
+        self._specs = _table(_spec(each, sites.program.is_live) for each in choices.devices)
         self._device = np.where(choices.is_written, device, _LEFT_ALONE)[groups.of_site]
         _place_spanning_calls(sites, groups, choices, self._device)
-
         pins = choices.pins
-        names = np.array([*(device.name for device in choices.devices), ""], dtype=object)
-        pin_names = np.array([*map(str, pins.names), ""], dtype=object)
-        admitted = pins.admitted(choices.devices)
-        self._device[~admitted[pins.own, self._device]] = _LEFT_ALONE
+        self._device[~pins.admitted(choices.devices)[pins.own, self._device]] = _LEFT_ALONE
+
+        # A node that is left alone is said to run where it, or else its group, is pinned.
+        names, pin_names = _table(d.name for d in choices.devices), _table(map(str, pins.names))
         pin = np.where(pins.own != NO_PIN, pins.own, pins.first_by_group(groups)[groups.of_site])
         labels = np.where(self._device == _LEFT_ALONE, pin_names[pin], names[self._device])
+        self.devices: list[str] = labels.tolist()
+
         is_kept = (labels == pin_names[pins.own]) | sites.where(lambda k: k.definition is None)
-        requests = np.array(self._specs, dtype=object)[self._device]
         # A pin that stands only in the object graph has to reach the top-level graph too.
+        main = sites.program.main
         for handle in sites.program.variables.values():
-            if not sites.program.main.devices[handle]:
-                is_kept[sites.start[sites.program.main.name] + handle] = False
-        self.devices: list[str] = labels.tolist()  # by site
-        self.requests: list[str] = np.where(is_kept, "", requests).tolist()
+            if not main.devices[handle]:
+                is_kept[sites.start[main.name] + handle] = False
+        self.requests: list[str] = np.where(is_kept, "", self._specs[self._device]).tolist()
 
     def of_variables(self) -> dict[int, str]:
         """What to write into the variables of a TF2 object graph."""
@@ -53,6 +57,11 @@ class Requests:
             elif holder.HasField("variable") and not holder.variable.device and is_any_written:
                 requests[saved] = f"/device:{HOST}"  # no graph shows it, so no op was moved for it
         return {saved: request for saved, request in requests.items() if request}
+
+
+def _table(names: Iterable[str]) -> npt.NDArray[np.object_]:
+    """The names, and an empty one for _LEFT_ALONE and NO_PIN, which index it from the end."""
+    return np.array([*names, ""], dtype=object)
 
 
 def _spec(device: Device, is_live: bool) -> str:
@@ -70,7 +79,7 @@ def _place_spanning_calls(sites: Sites, groups: Groups, choices: Choices, device
     is_free = groups.is_spanning & is_alone
     device[is_free] = _LEFT_ALONE
     is_work = sites.is_own | sites.where(lambda k: {RESOURCE, VARIANT} & {*k.inputs, *k.outputs})
-    used: dict[str, set[int]] = {}
+    used: dict[str, set[int]] = {}  # by graph: the devices of its work
     for graph in reversed(sites.graphs):  # callees come first
         span = sites.span(graph)
         for call in sites.program.calls[graph.name]:
@@ -78,4 +87,4 @@ def _place_spanning_calls(sites: Sites, groups: Groups, choices: Choices, device
             first, *others = set().union(*(used[body] for body in call.bodies)) or {_LEFT_ALONE}
             if is_free[site] and not others and choices.allowed[groups.of_site[site], first]:
                 device[site] = first
-        used[graph.name] = set(np.unique(device[span][is_work[span]]).tolist())
+        used[graph.name] = set(device[span][is_work[span]].tolist())

@@ -8,30 +8,30 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Callable
-from itertools import accumulate
 
 import numpy as np
 
-from tf_cluster_pass.arrays import BoolArray, IntArray, ints
+from tf_cluster_pass.arrays import BoolArray, IntArray, intern, ints, starts_of
 from tf_cluster_pass.graph.kinds import Kind
 from tf_cluster_pass.graph.program import Program
 from tf_cluster_pass.graph.view import Graph
-from tf_cluster_pass.placement.memory.trace import Trace
+from tf_cluster_pass.text import counted
 
 
 class Sites:
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.graphs = list(program.graphs.values())
-        self._starts = list(accumulate(map(len, self.graphs), initial=0))
+        self.graphs = graphs = list(program.graphs.values())
+        self._starts: list[int] = starts_of(map(len, graphs)).tolist()
         self.start = dict(zip(program.graphs, self._starts, strict=False))  # by graph name
-        self._kinds = [kind for graph in self.graphs for kind in graph.kinds]
-        first_kinds = accumulate((len(graph.kinds) for graph in self.graphs), initial=0)
-        self._kind_of = np.concatenate(
-            [graph.kind_of + first for graph, first in zip(self.graphs, first_kinds, strict=False)]
-        )
+        # Graphs share most of their kinds, and `where` should test each only once.
+        number, self.kinds = intern(kind for graph in graphs for kind in graph.kinds)
+        firsts = starts_of(len(graph.kinds) for graph in graphs)
+        self.kind_of = number[
+            np.concatenate([g.kind_of + first for g, first in zip(graphs, firsts, strict=False)])
+        ]
         # The proto holds these. The others stand for a function's arguments and results.
-        self.is_own = np.concatenate([np.arange(len(g)) < g.own_count for g in self.graphs])
+        self.is_own = np.concatenate([np.arange(len(graph)) < graph.own_count for graph in graphs])
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -40,14 +40,11 @@ class Sites:
         return slice(self.start[graph.name], self.start[graph.name] + len(graph))
 
     def where(self, test: Callable[[Kind], object]) -> BoolArray:
-        passes: BoolArray = np.array([bool(test(kind)) for kind in self._kinds], dtype=np.bool_)
-        return np.take(passes, self._kind_of)
+        passes: BoolArray = np.array([bool(test(kind)) for kind in self.kinds], dtype=np.bool_)
+        return np.take(passes, self.kind_of)
 
-    def of_ops(self, trace: Trace) -> IntArray:
-        """The site of each op."""
-        return (
-            ints([self.start[name] for name in trace.graph_names])[trace.op_graph] + trace.op_node
-        )
+    def of_nodes(self, graph_numbers: IntArray, nodes: IntArray) -> IntArray:
+        return ints(self._starts)[graph_numbers] + nodes
 
     def locate(self, site: int) -> tuple[Graph, int]:
         position = bisect_right(self._starts, site) - 1
@@ -61,6 +58,5 @@ class Sites:
         """Some nodes, for a message: the first of them, and how many more there are."""
         own = chosen & self.is_own
         graph, node = self.locate(int(np.argmax(own if own.any() else chosen)))
-        others = max(0, int(own.sum()) - 1)
-        more = f" and {others:,} more node{'s' if others > 1 else ''}" if others else ""
-        return graph.describe(node) + more
+        others = int(own.sum()) - 1
+        return graph.describe(node) + (f" and {counted(others, 'more node')}" if others > 0 else "")

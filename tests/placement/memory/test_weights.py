@@ -23,7 +23,7 @@ def large_weights(trace):
 
 def users(trace, name):
     ops = trace.use_op[trace.use_weight == trace.weight_names.index(name)]
-    return [trace.graphs[trace.op_graph[op]].ops[trace.op_node[op]] for op in ops]
+    return [trace.sites.kinds[kind].op for kind in trace.sites.kind_of[trace.op_site[ops]]]
 
 
 class Tied(tf.Module):

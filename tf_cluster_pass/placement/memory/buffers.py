@@ -1,4 +1,8 @@
-"""Which tensors share a buffer. That does not depend on the batch size."""
+"""Which tensors share a buffer. That does not depend on the batch size.
+
+A *view* is an output that is one of its op's inputs, such as a Reshape's. Following views back
+leads to the *root*, the tensor that was really allocated.
+"""
 
 from __future__ import annotations
 
@@ -9,38 +13,32 @@ import numpy as np
 
 from tf_cluster_pass.analysis.expansion import NONE, Expansion, Role
 from tf_cluster_pass.analysis.shapes.values import Value
-from tf_cluster_pass.arrays import BoolArray, IntArray, indices, ints, mask_of
+from tf_cluster_pass.arrays import BoolArray, IntArray, indices, ints, mask_of, roots, starts_of
 from tf_cluster_pass.graph.kinds import RESOURCE, Kind
 from tf_cluster_pass.placement.memory import kernels
-
-
-def roots(parent: IntArray) -> IntArray:
-    """The end of each chain, where an item is its own parent."""
-    while not np.array_equal(jumped := parent[parent], parent):
-        parent = jumped
-    return parent
+from tf_cluster_pass.placement.sites import Sites
 
 
 class Buffers:
     """The Expansion as arrays, named as in the Trace."""
 
-    def __init__(self, expansion: Expansion, values: Sequence[Value]) -> None:
-        self.expansion, graphs = expansion, expansion.graphs
-        self.op_graph, self.op_node = ints(expansion.op_graph), ints(expansion.op_node)
+    def __init__(self, expansion: Expansion, sites: Sites, values: Sequence[Value]) -> None:
+        self.expansion, self.kinds = expansion, sites.kinds
+        self.op_graph = ints(expansion.op_graph)
+        self.op_site = sites.of_nodes(self.op_graph, ints(expansion.op_node))
+        self.op_kind = sites.kind_of[self.op_site]
         self.op_step, self.op_caller = ints(expansion.op_step), ints(expansion.op_caller)
         self.op_loop, self.op_role = ints(expansion.op_loop), ints(expansion.op_role)
-        node = _starts([len(graph) for graph in graphs])[self.op_graph] + self.op_node
-        rounds = [expansion.rounds.get(graph.name, np.full(len(graph), NONE)) for graph in graphs]
-        self.op_round = np.concatenate(rounds)[node]
-        self.kinds = [kind for graph in graphs for kind in graph.kinds]
-        self.op_kind = np.concatenate([graph.kind_of for graph in graphs])[node]
-        self.op_kind += _starts([len(graph.kinds) for graph in graphs])[self.op_graph]
+        rounds = np.full(len(sites), NONE, dtype=np.int64)
+        for name, by_node in expansion.rounds.items():
+            rounds[sites.span(sites.program.graphs[name])] = by_node
+        self.op_round = rounds[self.op_site]
 
         positions = np.arange(len(expansion), dtype=np.int64)
         self.first_tensor = ints(expansion.first_tensor)
         self.tensor_op = np.repeat(positions, np.diff(self.first_tensor))
         self.tensor_slot = np.arange(len(self.tensor_op)) - self.first_tensor[self.tensor_op]
-        self.first_read = _starts([len(inputs) for inputs in expansion.op_inputs])
+        self.first_read = starts_of(map(len, expansion.op_inputs))
         self.read_op = np.repeat(positions, np.diff(self.first_read))
         self.read_slot = np.arange(len(self.read_op)) - self.first_read[self.read_op]
         self.read_tensor = ints(list(chain.from_iterable(expansion.op_inputs)))
@@ -66,26 +64,27 @@ class Buffers:
         return roots(parent)
 
     def _views(self, values: Sequence[Value]) -> IntArray:
-        expansion, op, slot = self.expansion, self.tensor_op, self.tensor_slot
-        width = int(slot.max(initial=0)) + 1
-        pairs, pair_of = np.unique(self.op_kind[op] * width + slot, return_inverse=True)
-        outputs = [(self.kinds[pair // width], pair % width) for pair in pairs.tolist()]
-        viewed = [kernels.viewed_input(kind, output) for kind, output in outputs]
-        position = ints([NONE if found is None else found for found in viewed])[pair_of]
-        for transpose in indices(self.where(lambda k: k.op == "Transpose" and k.definition)):
-            if kernels.keeps_order(values[expansion.op_inputs[transpose][1]]):
-                position[self.first_tensor[transpose]] = 0
-
-        role = self.op_role[op]
-        position[role != Role.PLAIN] = NONE
-        is_carried = mask_of(len(op), (start for loop in expansion.loops for start in loop.carried))
-        is_routed = (role == Role.END) | ((role == Role.START) & ~is_carried)
+        """By tensor: the read whose buffer it shares, or NONE."""
+        op, role = self.tensor_op, self.op_role[self.tensor_op]
+        position = np.where(role == Role.PLAIN, self._viewed_by_kernel(values), NONE)
+        # Control flow hands output k on from input k, unless the value is one of several. Then
+        # it counts as a new buffer, but a handle leads to the same variable either way.
+        is_carried = mask_of(len(op), (t for loop in self.expansion.loops for t in loop.carried))
+        is_handed_on = (role == Role.END) | ((role == Role.START) & ~is_carried)
         for tensor in indices((role == Role.JOIN) | is_carried):
-            is_routed[tensor] = values[tensor].dtype == RESOURCE
-        position[is_routed] = slot[is_routed]
+            is_handed_on[tensor] = values[tensor].dtype == RESOURCE
+        position[is_handed_on] = self.tensor_slot[is_handed_on]
         read = self.first_read[op] + position
         return np.where((position != NONE) & (read < self.first_read[op + 1]), read, NONE)
 
-
-def _starts(counts: list[int]) -> IntArray:
-    return np.concatenate([ints([0]), np.cumsum(ints(counts))])
+    def _viewed_by_kernel(self, values: Sequence[Value]) -> IntArray:
+        """By tensor: the position of the input that its op's kernel returns a view of, or NONE."""
+        width = int(self.tensor_slot.max(initial=0)) + 1
+        keys = self.op_kind[self.tensor_op] * width + self.tensor_slot
+        outputs, output_of = np.unique(keys, return_inverse=True)
+        viewed = (kernels.viewed_input(self.kinds[k // width], k % width) for k in outputs.tolist())
+        position = ints([NONE if found is None else found for found in viewed])[output_of]
+        for transpose in indices(self.where(lambda k: k.op == "Transpose" and k.definition)):
+            if kernels.keeps_order(values[self.expansion.op_inputs[transpose][1]]):
+                position[self.first_tensor[transpose]] = 0
+        return position

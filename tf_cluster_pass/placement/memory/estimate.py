@@ -20,11 +20,18 @@ from itertools import pairwise
 
 import numpy as np
 
-from tf_cluster_pass.arrays import BoolArray, IntArray, ints
-from tf_cluster_pass.placement.memory.buffers import roots
+from tf_cluster_pass.arrays import (
+    BoolArray,
+    IntArray,
+    distinct_pairs,
+    first_positions,
+    ints,
+    roots,
+    sums,
+)
 from tf_cluster_pass.placement.memory.trace import NONE, Trace
 
-_MAX_BYTES = 2**62
+_MAX_BYTES = 2**61
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,19 +59,20 @@ class Estimate:
 
     def alive(self, chosen: BoolArray) -> IntArray:
         """By op: the bytes of the chosen allocations while it runs, in all concurrent calls."""
-        allocations, change = self.allocations, np.zeros(len(self.trace) + 1, dtype=np.int64)
-        np.add.at(change, allocations.first[chosen], allocations.size[chosen])
-        np.subtract.at(change, allocations.last[chosen] + 1, allocations.size[chosen])
-        in_one_call = np.minimum(np.cumsum(change[:-1]), _MAX_BYTES // self.concurrency)
-        return ints(in_one_call * self.concurrency)
+        allocations, op_count = self.allocations, len(self.trace)
+        size = allocations.size[chosen]
+        made = sums(allocations.first[chosen], size, op_count)
+        freed = sums(allocations.last[chosen] + 1, size, op_count + 1)[:-1]
+        return for_all_calls(np.cumsum(made - freed), self.concurrency)
 
     @property
     def transfer_bytes(self) -> int:
         """What crosses between devices in the worst step."""
-        trace, count = self.trace, len(self.peak_bytes)
+        trace = self.trace
         sender = self.device_of_op[trace.tensor_op[trace.read_tensor]]
         receiver = self.device_of_op[trace.read_op]
-        tensors = np.unique((trace.read_tensor * count + receiver)[sender != receiver]) // count
+        crosses = sender != receiver
+        tensors, _ = distinct_pairs(trace.read_tensor[crosses], receiver[crosses])
         op = trace.tensor_op[tensors]
         sent = trace.tensor_bytes[tensors] * trace.op_repeats[op]
         return int(min(np.bincount(trace.op_step[op] + 1, sent).max(initial=0), _MAX_BYTES))
@@ -80,16 +88,15 @@ def estimate(
     gpus: Collection[int] = (),
 ) -> Estimate:
     weights, holder = held_weights(trace, device_of_op)
-    weight_bytes = _sum_by(holder, trace.weight_bytes[weights], device_count)
+    weight_bytes = sums(holder, trace.weight_bytes[weights], device_count)
     engine_bytes = np.zeros(device_count, dtype=np.int64)
     if engine_weight_copies:
-        used = np.unique(trace.use_weight * device_count + device_of_op[trace.use_op])
-        sizes = trace.weight_bytes[used // device_count] * engine_weight_copies
-        engine_bytes = _sum_by(used % device_count, sizes, device_count)
+        used, user = distinct_pairs(trace.use_weight, device_of_op[trace.use_op])
+        engine_bytes = sums(user, trace.weight_bytes[used] * engine_weight_copies, device_count)
     allocations = _allocations(trace, device_of_op, device_count, gpus)
     transient, peak_op = _peaks(allocations, len(trace), device_count)
     weight_bytes += engine_bytes
-    peak_bytes = weight_bytes + np.minimum(transient, _MAX_BYTES // concurrency) * concurrency
+    peak_bytes = weight_bytes + for_all_calls(transient, concurrency)
     return Estimate(
         trace,
         device_of_op,
@@ -105,9 +112,12 @@ def estimate(
 def held_weights(trace: Trace, device_of_op: IntArray) -> tuple[IntArray, IntArray]:
     """Rule 1: pairs of a weight and a device."""
     owners = np.flatnonzero(trace.op_weight != NONE)
-    count = max(len(trace.weight_bytes), 1)
-    pairs = np.unique(device_of_op[owners] * count + trace.op_weight[owners])
-    return pairs % count, pairs // count
+    return distinct_pairs(trace.op_weight[owners], device_of_op[owners])
+
+
+def for_all_calls(in_one_call: IntArray, concurrency: int) -> IntArray:
+    """Rule 6, cut off so that sums stay within 64 bits."""
+    return ints(np.minimum(in_one_call, _MAX_BYTES // concurrency) * concurrency)
 
 
 def _allocations(
@@ -139,7 +149,7 @@ def _allocations(
     # Rule 4. An output takes one buffer at the most.
     dies = (last[buffer_read] == trace.read_op) & (size[buffer_read] > 0)
     reads = np.flatnonzero(dies & (trace.read_heir != NONE))
-    reads = reads[np.unique(trace.read_heir[reads], return_index=True)[1]]
+    reads = reads[first_positions(trace.read_heir[reads])]
     last[buffer_read[reads]] = trace.read_op[reads] - 1
 
     # Rule 5. What we know of scratch is about CPU kernels.
@@ -170,9 +180,3 @@ def _peaks(allocations: Allocations, op_count: int, device_count: int) -> tuple[
         for start, stop in pairwise(bounds)
     ]
     return ints(np.append(in_use, 0)[peaks]), ints(np.append(times % span, NONE)[peaks])
-
-
-def _sum_by(keys: IntArray, values: IntArray, count: int) -> IntArray:
-    totals = np.zeros(count, dtype=np.int64)
-    np.add.at(totals, keys, values)
-    return totals

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tf_cluster_pass.analysis.expansion import NONE
-from tf_cluster_pass.arrays import IntArray
+from tf_cluster_pass.arrays import IntArray, distinct_pairs, ints, maxima, sums
 from tf_cluster_pass.placement.memory.buffers import Buffers
 
 
@@ -17,18 +17,15 @@ def floor_bytes(
     copy_bytes: IntArray,
 ) -> IntArray:
     """By op: its inputs and outputs, which are on its device together, less what may be shared."""
-    floor = np.zeros(len(buffers.op_node), dtype=np.int64)
-    np.add.at(floor, buffers.tensor_op, own_bytes)
+    op_count = len(buffers.op_site)
     # An input may be the original or a copy of any view of it, so take the smallest of those.
     sizes = np.where(buffers.tensor_view_of == NONE, np.minimum(own_bytes, copy_bytes), copy_bytes)
     smallest = sizes.copy()
     np.minimum.at(smallest, buffers.tensor_root, sizes)
     is_held = read_last >= buffers.read_op
     root, heir = buffers.tensor_root[buffers.read_tensor[is_held]], read_heir[is_held]
-    count = max(len(sizes), 1)
-    op, distinct = np.divmod(np.unique(buffers.read_op[is_held] * count + root), count)
-    np.add.at(floor, op, smallest[distinct])
-    taken_over = np.zeros(len(sizes), dtype=np.int64)
-    np.maximum.at(taken_over, heir[heir != NONE], smallest[root[heir != NONE]])
-    np.subtract.at(floor, buffers.tensor_op, taken_over)
-    return np.maximum(floor, 0)
+    reader, held = distinct_pairs(buffers.read_op[is_held], root)
+    inputs = sums(reader, smallest[held], op_count)
+    taken_over = maxima(heir[heir != NONE], smallest[root[heir != NONE]], len(sizes))
+    outputs = sums(buffers.tensor_op, own_bytes - taken_over, op_count)
+    return ints(np.maximum(inputs + outputs, 0))

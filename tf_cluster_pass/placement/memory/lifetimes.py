@@ -1,11 +1,15 @@
-"""How long tensors are held, beyond the plain span from a producer to its last reader."""
+"""How long tensors are held, beyond the plain span from a producer to its last reader.
+
+A read may also have an *heir*: an output of the reader that takes over the input's buffer if
+nothing else holds it then, as a Relu's does. Whether anything does depends on the placement.
+"""
 
 from __future__ import annotations
 
 import numpy as np
 
 from tf_cluster_pass.analysis.expansion import NONE, Role
-from tf_cluster_pass.arrays import BoolArray, IntArray, indices, ints, joint_labels
+from tf_cluster_pass.arrays import BoolArray, IntArray, indices, ints, joint_labels, maxima
 from tf_cluster_pass.graph import ops
 from tf_cluster_pass.placement.memory import kernels
 from tf_cluster_pass.placement.memory.buffers import Buffers
@@ -20,11 +24,16 @@ class Lifetimes:
         self.tensor_first = self._first_ops()
         self.tensor_last = self._last_ops()
         self.read_last = buffers.read_op.copy()
-        # An heir needs an input of its own type and size, unless `is_any_size` says otherwise.
-        self.read_heir, self.is_any_size = self._heirs()
+        self._read_heir, self._is_any_size = self._possible_heirs()
         self._overlap_readers_of_one_round()
         self._release_other_branches()
         self._hold_through_loops()
+
+    def heirs_that_fit(self, sizes: IntArray, dtypes: IntArray) -> IntArray:
+        """By read. A kernel writes only over an input of its output's type and size."""
+        source, heir = self._buffers.read_tensor, self._read_heir
+        is_alike = (sizes[source] == sizes[heir]) & (dtypes[source] == dtypes[heir])
+        return np.where(self._is_any_size | is_alike, heir, NONE)
 
     def _first_ops(self) -> IntArray:
         """Inputs are there from the start, and so is what follows from weights alone."""
@@ -50,7 +59,8 @@ class Lifetimes:
         last[is_held] = np.searchsorted(buffers.op_step, steps, "right") - 1
         return last
 
-    def _heirs(self) -> tuple[IntArray, BoolArray]:
+    def _possible_heirs(self) -> tuple[IntArray, BoolArray]:
+        """By read: its heir, and whether that is the same value grown or handed on."""
         buffers = self._buffers
         op, slot = buffers.read_op, buffers.read_slot
         role, first = buffers.op_role[op], buffers.first_tensor[op]
@@ -66,7 +76,7 @@ class Lifetimes:
             [first, first + slot % width[op], first + slot],
             NONE,
         )
-        is_callers = self._is_fed.copy()
+        is_callers = self._is_fed.copy()  # the caller keeps these, so nothing writes over them
         is_callers[buffers.tensor_root[self._expansion.fetched]] = True
         is_barred = is_callers[buffers.tensor_root[buffers.read_tensor]]
         heir[is_barred | (heir >= buffers.first_tensor[op + 1])] = NONE
@@ -80,25 +90,20 @@ class Lifetimes:
         )
         reads = np.flatnonzero((is_slow & (buffers.op_round != NONE))[buffers.read_op])
         op, root = buffers.read_op[reads], buffers.tensor_root[buffers.read_tensor[reads]]
-        labels = joint_labels(
-            root, buffers.op_round[op], buffers.op_caller[op] + 1, buffers.op_graph[op]
-        )
-        labels = joint_labels(labels, buffers.op_step[op])
-        latest = np.zeros(labels.max(initial=0) + 1, dtype=np.int64)
-        np.maximum.at(latest, labels, op)
-        self.read_last[reads] = latest[labels]
-        self.read_heir[reads[(np.bincount(labels)[labels] > 1) & ~self.is_any_size[reads]]] = NONE
+        instance = buffers.op_caller[op] + 1, buffers.op_graph[op], buffers.op_step[op]
+        labels = joint_labels(root, buffers.op_round[op], *instance)
+        self.read_last[reads] = maxima(labels, op, labels.max(initial=0) + 1)[labels]
+        is_shared = np.bincount(labels)[labels] > 1
+        self._read_heir[reads[is_shared & ~self._is_any_size[reads]]] = NONE
 
     def _release_other_branches(self) -> None:
         """Only one branch runs, so the results of one do not wait through the next."""
         buffers = self._buffers
         for op in indices(buffers.op_role == Role.JOIN):
             reads = slice(buffers.first_read[op], buffers.first_read[op + 1])
-            producer, width = (
-                buffers.tensor_op[buffers.read_tensor[reads]],
-                self._expansion.join_width(op),
-            )
+            producer = buffers.tensor_op[buffers.read_tensor[reads]]
             if len(producer):
+                width = self._expansion.join_width(op)
                 branch_end = np.repeat(producer.reshape(-1, width).max(axis=1), width)
                 self.read_last[reads] = np.where(branch_end < branch_end.max(), branch_end, op)
 
@@ -113,6 +118,6 @@ class Lifetimes:
         while len(reads):
             reads = reads[producer[reads] < first[loop[reads]]]
             self.read_last[reads] = last[loop[reads]]
-            self.read_heir[reads] = NONE
+            self._read_heir[reads] = NONE
             loop[reads] = parent[loop[reads]]
             reads = reads[loop[reads] != NONE]

@@ -10,27 +10,27 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from tf_cluster_pass.analysis.expansion import NONE
 from tf_cluster_pass.analysis.shapes.values import Value
-from tf_cluster_pass.arrays import BoolArray, FloatArray, IntArray
+from tf_cluster_pass.arrays import BoolArray, FloatArray, IntArray, first_positions
 from tf_cluster_pass.graph.view import Graph
+from tf_cluster_pass.placement.sites import Sites
 
 __all__ = ["NONE", "Trace"]
 
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    graphs: Sequence[Graph]
+    sites: Sites
     warnings: list[str]
 
     # By op. Every tensor is produced before it is read, and the ops of a step are adjacent.
-    op_graph: IntArray  # an index into `graphs`
-    op_node: IntArray
+    op_site: IntArray  # the node that it is an instance of
     op_step: IntArray  # NONE for the owner of a weight that no counted step runs; these come first
-    op_caller: IntArray  # the call, If or While op whose body holds it, or NONE
     op_repeats: FloatArray  # how often it runs in one step
     op_seconds: FloatArray  # for all of its repeats, on a CPU of speed 1
     op_floor_bytes: IntArray  # its device holds this much beside weights, whatever the placement
@@ -59,10 +59,10 @@ class Trace:
     # By weight: variables and Consts, each once. It lives on the device of its owner.
     weight_bytes: IntArray  # rounded as the allocator does
     weight_names: Sequence[str]
-    weight_op: IntArray  # the owner's first op, so the owner is op_graph and op_node there
+    weight_op: IntArray  # the first op that owns it
     weight_is_variable: BoolArray
 
-    # By use: the op computes with the weight, or writes it. Reads, Identity and Enter do not count.
+    # By use, sorted by op: it computes with the weight, or writes it. Views of it do not count.
     use_op: IntArray
     use_weight: IntArray
 
@@ -70,14 +70,15 @@ class Trace:
     edge_tensors: Mapping[str, Sequence[IntArray]]
 
     def __len__(self) -> int:
-        return len(self.op_node)
+        return len(self.op_site)
 
-    @property
-    def graph_names(self) -> list[str]:
-        return [graph.name for graph in self.graphs]
+    @cached_property
+    def first_uses(self) -> IntArray:
+        """The earliest use of each weight that has one."""
+        return first_positions(self.use_weight)
 
     def op_name(self, op: int) -> str:
-        return self.graphs[int(self.op_graph[op])].names[int(self.op_node[op])]
+        return self.sites.name(int(self.op_site[op]))
 
     def edge_bytes(self, graph: Graph) -> IntArray:
         """The size of the tensor on each edge of a graph: the largest over its instances."""

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tf_cluster_pass import progress
 from tf_cluster_pass.analysis import cost
 from tf_cluster_pass.analysis.expander import expand
 from tf_cluster_pass.analysis.shapes.findings import Findings
@@ -27,6 +26,7 @@ from tf_cluster_pass.placement.memory.lifetimes import Lifetimes
 from tf_cluster_pass.placement.memory.run_ahead import most_instances
 from tf_cluster_pass.placement.memory.trace import NONE, Trace
 from tf_cluster_pass.placement.memory.weights import copied_reads, find_weights
+from tf_cluster_pass.placement.sites import Sites
 from tf_cluster_pass.settings import Settings
 
 Item = TypeVar("Item")
@@ -38,17 +38,16 @@ class Tracer:
     """Holds all that does not depend on the batch size, so that tracing again is cheap."""
 
     def __init__(self, program: Program, settings: Settings) -> None:
-        with progress.stage("finding shapes"):
-            self._oracle = Oracle()
-            self.inputs = plan_inputs(program, settings, self._oracle)
-            self._expansion = expand(program, self.inputs.steps)
-            self._inference = Inference(self._expansion, self._oracle)
-            self._planned = self._inference.run(self.inputs.feeds())
+        self._sites, self._oracle = Sites(program), Oracle()
+        self.inputs = plan_inputs(program, settings, self._oracle)
+        self._expansion = expand(program, self.inputs.steps)
+        self._inference = Inference(self._expansion, self._oracle)
+        self._planned = self._inference.run(self.inputs.feeds())
         self._findings = Findings(self._expansion, self._planned, self._oracle)
         # TensorFlow is about to run a live graph, and will be the judge of it.
         if self._findings.certain and not program.is_live:
             raise self._findings.error(self._findings.certain[0])
-        self._buffers = Buffers(self._expansion, self._planned.values)
+        self._buffers = Buffers(self._expansion, self._sites, self._planned.values)
         self._weights = find_weights(self._buffers, self._planned.values)
         self._buffers.unshare(copied_reads(self._buffers, self._weights))
         self._lifetimes = Lifetimes(self._buffers)
@@ -78,20 +77,16 @@ class Tracer:
         own_bytes = self._own_bytes(shapes)
         sizes[dtypes == RESOURCE] = 0
         copy_bytes = np.where(weights.tensor_weight == NONE, with_slack(sizes), aligned(sizes))
-        source, heir = buffers.read_tensor, lifetimes.read_heir
-        is_alike = (sizes[source] == sizes[heir]) & (dtypes[source] == dtypes[heir])
-        heir = np.where(lifetimes.is_any_size | is_alike, heir, NONE)
+        heir = lifetimes.heirs_that_fit(sizes, dtypes)
         floor = floor_bytes(buffers, lifetimes.read_last, heir, own_bytes, copy_bytes)
         scratch = with_slack(ints(_for_each(shapes.cases, self._scratch_bytes)))
         repeats = np.array(expansion.repeats(shapes.turns))[buffers.op_loop]
         seconds = np.array(_for_each(shapes.cases, _seconds), dtype=np.float64)
         return Trace(
-            graphs=expansion.graphs,
+            sites=self._sites,
             warnings=warnings,
-            op_graph=buffers.op_graph,
-            op_node=buffers.op_node,
+            op_site=buffers.op_site,
             op_step=buffers.op_step,
-            op_caller=buffers.op_caller,
             op_repeats=repeats,
             op_seconds=seconds * repeats,
             op_floor_bytes=floor + scratch,
@@ -134,11 +129,11 @@ class Tracer:
         pieces = ints(_for_each(shapes.values, lambda value: min(value.filled or 1, largest)))
         sizes = ints(_for_each(shapes.values, lambda v: min(v.size // (v.filled or 1), largest)))
         turns = ints([*shapes.turns, 1])[buffers.op_loop[buffers.tensor_op]]
-        total = with_slack(sizes) * (pieces * np.minimum(self._instances, turns).astype(np.float64))
+        instances = np.minimum(self._instances, turns).astype(np.float64)  # an int could overflow
+        total = with_slack(sizes) * (pieces * instances)
         is_weight = self._weights.op_weight[buffers.tensor_op] != NONE
-        return ints(
-            np.where(is_weight | (buffers.tensor_view_of != NONE), 0, total.clip(0, largest))
-        )
+        is_view = buffers.tensor_view_of != NONE
+        return ints(np.where(is_weight | is_view, 0, total.clip(0, largest)))
 
 
 def _seconds(case: Case | None) -> float:
@@ -147,7 +142,6 @@ def _seconds(case: Case | None) -> float:
 
 def _for_each(items: Sequence[Item], function: Callable[[Item], Any]) -> list[Any]:
     """Like `map`, but calls the function once for each distinct object."""
-    results = {
-        key: function(item) for key, item in dict(zip(map(id, items), items, strict=True)).items()
-    }
+    distinct = {id(item): item for item in items}
+    results = {key: function(item) for key, item in distinct.items()}
     return [results[key] for key in map(id, items)]

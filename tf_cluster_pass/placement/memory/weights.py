@@ -9,7 +9,7 @@ import numpy as np
 
 from tf_cluster_pass.analysis.expansion import NONE, Role
 from tf_cluster_pass.analysis.shapes.values import Value
-from tf_cluster_pass.arrays import BoolArray, IntArray, indices, ints
+from tf_cluster_pass.arrays import BoolArray, IntArray, distinct_pairs, indices, ints
 from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.kinds import RESOURCE
 from tf_cluster_pass.placement.memory import kernels
@@ -55,14 +55,12 @@ def find_weights(buffers: Buffers, values: Sequence[Value]) -> Weights:
             first_op.append(op)
 
     tensor_weight = op_weight[buffers.tensor_op[buffers.tensor_root]]
-    is_routing = buffers.where(kernels.only_passes_on) | (buffers.op_role > Role.CALL)
+    is_routing = np.isin(buffers.op_role, (Role.START, Role.END, Role.JOIN))
+    is_routing |= buffers.where(kernels.only_passes_on)
     is_use = (tensor_weight[buffers.read_tensor] != NONE) & ~is_routing[buffers.read_op]
-    count = max(len(names), 1)
-    uses = np.unique(buffers.read_op[is_use] * count + tensor_weight[buffers.read_tensor[is_use]])
-    return Weights(
-        sizes, names, ints(first_op), ~is_constant[first_op], op_weight, tensor_weight,
-        uses // count, uses % count,
-    )  # fmt: skip
+    uses = distinct_pairs(buffers.read_op[is_use], tensor_weight[buffers.read_tensor[is_use]])
+    is_variable = ~is_constant[first_op]
+    return Weights(sizes, names, ints(first_op), is_variable, op_weight, tensor_weight, *uses)
 
 
 def copied_reads(buffers: Buffers, weights: Weights) -> BoolArray:

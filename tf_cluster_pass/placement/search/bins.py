@@ -120,6 +120,7 @@ class _Completion:
         """The states after closing one bin around the largest item. Notes it in `bin_of`."""
         left = [self._items[index] for index in state.items]
         least_transient = min(item.transient for item in left)
+        # A bin can only be filled to a multiple of what all sizes have in common.
         grain = math.gcd(*(item.resident for item in left)) or 1
         holds = {
             bin_: max(self._capacity[bin_] - least_transient, 0) // grain * grain
@@ -131,7 +132,7 @@ class _Completion:
         if self._share is not None:
             spare = min(spare, int(spare * self._share / max(len(state.bins), 1)))
 
-        tried = []
+        tried = []  # of equal bins, only the first is tried
         for bin_ in state.bins:
             if not left[0].bins >> bin_ & 1 or self._kind[bin_] in tried:
                 continue
@@ -147,9 +148,13 @@ class _Completion:
                 yield _State(rest, others)
 
     def _fillings(self, offered: list[int], room: int, least: int) -> Iterator[set[int]]:
-        """Sets with offered[0] that fit `room` and have `least` resident bytes."""
+        """Sets with offered[0] that fit `room` and have `least` resident bytes.
+
+        It backtracks over the items, largest first: take the next that fits while `least` is within
+        reach, and otherwise drop the latest, along with its equals.
+        """
         items = [self._items[index] for index in offered]
-        negated = [-item.resident for item in items]
+        negated = [-item.resident for item in items]  # ascending, for bisect
         from_here = [*itertools.accumulate(item.resident for item in reversed(items))][::-1]
         resident, transient, _ = items[0]
         if resident + transient > room:

@@ -6,8 +6,16 @@ import math
 
 import numpy as np
 
-from tf_cluster_pass.arrays import BoolArray, FloatArray, IntArray, grouped
-from tf_cluster_pass.placement.search.pieces import Pieces, distinct_pairs, float_sums
+from tf_cluster_pass.arrays import (
+    BoolArray,
+    FloatArray,
+    IntArray,
+    distinct_pairs,
+    float_sums,
+    grouped,
+    topological_order,
+)
+from tf_cluster_pass.placement.search.pieces import Pieces
 from tf_cluster_pass.placement.search.problem import Devices
 
 
@@ -55,15 +63,11 @@ def is_pipeline(pieces: Pieces, assignment: IntArray) -> bool:
 def _longest_path(duration: FloatArray, tails: IntArray, heads: IntArray) -> float:
     """Infinite if there is a cycle."""
     tails, heads = distinct_pairs(tails[tails != heads], heads[tails != heads])
-    successors = grouped(tails, heads, len(duration))
-    waiting = np.bincount(heads, minlength=len(duration)).tolist()
-    own: list[float] = duration.tolist()
-    finish = list(own)
-    ready = [block for block, count in enumerate(waiting) if not count]
-    for block in ready:
-        for successor in successors[block]:
-            finish[successor] = max(finish[successor], finish[block] + own[successor])
-            waiting[successor] -= 1
-            if not waiting[successor]:
-                ready.append(successor)
-    return max(finish) if len(ready) == len(own) else math.inf
+    order = topological_order(len(duration), tails, heads)
+    if len(order) < len(duration):
+        return math.inf
+    predecessors = grouped(heads, tails, len(duration))
+    finish: list[float] = duration.tolist()
+    for block in order:
+        finish[block] += max((finish[earlier] for earlier in predecessors[block]), default=0.0)
+    return max(finish)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tf_cluster_pass.arrays import FloatArray
+from tf_cluster_pass.arrays import FloatArray, indices
 
 _MAX_STATES = 18
 
@@ -57,29 +57,24 @@ def best_slicing(
     steps: Sequence[Step], costs: Mapping[int, FloatArray], combine: np.ufunc
 ) -> Slicing | None:
     """Combines `costs[device][end, start]` by np.add or np.maximum. None if that is infinite."""
-    size = len(costs[steps[0].device])
-    state = steps[-1].after
-    best = np.full((state + 1, size), np.inf)
+    size, last = len(costs[steps[0].device]), steps[-1].after
+    best = np.full((last + 1, size), np.inf)  # [state, cut]
     best[0, 0] = 0 if combine is np.add else -np.inf
     scratch = np.empty((size, size))
     for before, after, device in steps:
         reached = combine(best[before], costs[device], out=scratch).min(axis=1)
         np.minimum(best[after], reached, out=best[after])
-    cost, end = float(best[state, -1]), size - 1
-    if cost == math.inf:
+    if best[last, -1] == math.inf:
         return None
 
-    slices = []
+    slices, state, end = [], last, size - 1
     while state:
-        # Among equals, the later device comes last and takes least.
-        device, start, state = max(
-            (device, int(start), before)
-            for before, after, device in steps
-            if after == state
-            for start in np.flatnonzero(
-                combine(best[before], costs[device][end]) == best[after, end]
-            )[-1:]
-        )
+        ways = []  # by which this state and cut are reached at their best cost
+        for before, after, device in steps:
+            if after == state:
+                starts = indices(combine(best[before], costs[device][end]) == best[after, end])
+                ways += [(device, start, before) for start in starts[-1:]]
+        device, start, state = max(ways)  # among equals, the later device is last and takes least
         slices.append((device, start, end))
         end = start
-    return Slicing(cost, slices[::-1])
+    return Slicing(float(best[last, -1]), slices[::-1])

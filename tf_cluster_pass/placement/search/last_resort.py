@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tf_cluster_pass.arrays import BoolArray, IntArray, indices, ints
+from tf_cluster_pass.arrays import BoolArray, IntArray, indices, ints, maxima, sums
 from tf_cluster_pass.placement.search.bins import NoPacking
 from tf_cluster_pass.placement.search.packing import Packer
 from tf_cluster_pass.placement.search.referee import Referee, Verdict
@@ -52,10 +52,8 @@ def every_assignment(referee: Referee, allowed: BoolArray) -> Iterator[Verdict |
     assignment = ints(allowed.argmax(axis=0))
     has_choice = allowed.sum(axis=0) > 1
     free = sorted(indices(has_choice), key=lambda piece: -pieces.resident[piece])
-    resident = np.zeros(len(allowed), dtype=np.int64)
-    transient = resident.copy()
-    np.add.at(resident, assignment[~has_choice], pieces.resident[~has_choice])
-    np.maximum.at(transient, assignment[~has_choice], pieces.transient[~has_choice])
+    resident = sums(assignment[~has_choice], pieces.resident[~has_choice], len(allowed))
+    transient = maxima(assignment[~has_choice], pieces.transient[~has_choice], len(allowed))
 
     # Each entry has placed `depth` pieces, the last of them on `device`.
     pending = [(0, 0, resident, transient)]
@@ -71,10 +69,9 @@ def every_assignment(referee: Referee, allowed: BoolArray) -> Iterator[Verdict |
             piece = free[depth]
             for device in reversed(indices(allowed[:, piece])):
                 here = np.arange(len(allowed)) == device
+                added = resident + here * pieces.resident[piece]
                 raised = np.maximum(transient, here * pieces.transient[piece])
-                pending.append(
-                    (depth + 1, device, resident + here * pieces.resident[piece], raised)
-                )
+                pending.append((depth + 1, device, added, raised))
 
 
 def _random_walk(

@@ -16,8 +16,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tf_cluster_pass.arrays import BoolArray, IntArray, grouped, ints
-from tf_cluster_pass.placement.search.pieces import Pieces, distinct_pairs
+from tf_cluster_pass.arrays import BoolArray, IntArray, distinct_pairs, grouped, ints
+from tf_cluster_pass.placement.search.pieces import Pieces
 
 _MAX_PIECES_FOR_EVERY_ORDER = 20_000
 

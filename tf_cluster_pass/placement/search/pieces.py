@@ -13,7 +13,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tf_cluster_pass.arrays import BoolArray, FloatArray, IntArray, distinct, ints
+from tf_cluster_pass.arrays import (
+    BoolArray,
+    FloatArray,
+    IntArray,
+    distinct,
+    distinct_pairs,
+    first_positions,
+    float_sums,
+    ints,
+    maxima,
+    sums,
+)
 from tf_cluster_pass.placement.search.problem import Problem
 
 
@@ -49,35 +60,6 @@ class Pieces:
     def bound(self, chosen: BoolArray) -> int:
         """The least memory that the chosen pieces need, however they are spread."""
         return int(self.resident[chosen].sum() + self.transient[chosen].max(initial=0))
-
-
-def sums(labels: IntArray, values: IntArray, size: int) -> IntArray:
-    """Exact totals by label; `bincount` would round them to floats."""
-    totals = np.zeros(size, dtype=np.int64)
-    np.add.at(totals, labels, values)
-    return totals
-
-
-def maxima(labels: IntArray, values: IntArray, size: int) -> IntArray:
-    largest = np.zeros(size, dtype=np.int64)
-    np.maximum.at(largest, labels, values)
-    return largest
-
-
-def float_sums(labels: IntArray, values: FloatArray | IntArray, size: int) -> FloatArray:
-    return np.asarray(np.bincount(labels, values, minlength=size), dtype=np.float64)
-
-
-def any_along(matrix: BoolArray, axis: int) -> BoolArray:
-    """`any`, typed as the array that it is."""
-    return np.asarray(matrix.any(axis=axis))
-
-
-def distinct_pairs(first: IntArray, second: IntArray) -> tuple[IntArray, IntArray]:
-    """The pairs in ascending order, each once."""
-    base = int(second.max(initial=0)) + 1
-    keys = distinct(first * base + second)
-    return keys // base, keys % base
 
 
 def contract(problem: Problem) -> Pieces:
@@ -123,14 +105,14 @@ def _check(problem: Problem) -> None:
 
 
 def _number_groups(problem: Problem) -> IntArray:
-    tensors, task_count = problem.tensors, len(problem.tasks)
-    labels, group = np.unique(problem.tasks.group, return_inverse=True)
+    """Each task's piece. A weight runs early, but its piece belongs where the weight is used."""
+    tensors = problem.tensors
+    _, turn, group = np.unique(problem.tasks.group, return_index=True, return_inverse=True)
     from_outside = group[tensors.producer[tensors.use_tensor]] != group[tensors.use_task]
-    turn = np.arange(task_count) + task_count
-    turn[tensors.use_task[from_outside]] -= task_count
-    first = np.full(len(labels), 2 * task_count)
-    np.minimum.at(first, group, turn)
-    return ints(np.argsort(np.argsort(first % max(task_count, 1)))[group])
+    readers = distinct(tensors.use_task[from_outside])
+    readers = readers[first_positions(group[readers])]
+    turn[group[readers]] = readers
+    return ints(np.argsort(np.argsort(turn))[group])
 
 
 def _nets(problem: Problem, of_task: IntArray) -> Nets:

@@ -125,6 +125,7 @@ class _Mover:
         return bool(resident + working <= self._room[target])
 
     def _gain(self, piece: int, target: int) -> float:
+        """The time that a move saves: in transfer, or for balance, on the busier of the two."""
         pieces, source = self._pieces, self._device[piece]
         at_source, at_target, new_bytes = self._transfer_change(piece, target)
         saved = -(at_source + at_target)
@@ -156,6 +157,7 @@ class _Mover:
         for net in self._nets_of[piece]:
             counts, pins = self._counts(net), self._first_pin[net + 1] - self._first_pin[net]
             here, there, time = counts[source], counts[target], float(nets.transfer_time[net])
+            # A device pays while it holds some of the pins but not all: after, less before.
             at_source += time * ((here > 1) - (here < pins))
             at_target += time * ((there + 1 < pins) - (there > 0))
             new_bytes += int(nets.size[net]) * ((there == 0) - (here == 1))

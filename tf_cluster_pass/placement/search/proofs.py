@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tf_cluster_pass.arrays import BoolArray, indices, ints
+from tf_cluster_pass.arrays import BoolArray, any_along, indices, ints
 from tf_cluster_pass.placement.search import bins, packing
 from tf_cluster_pass.placement.search.bins import Item, NoPacking
-from tf_cluster_pass.placement.search.pieces import Pieces, any_along
+from tf_cluster_pass.placement.search.pieces import Pieces
 from tf_cluster_pass.placement.search.problem import DoesNotFit, Proof
 from tf_cluster_pass.placement.search.referee import Referee
 

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tf_cluster_pass.arrays import IntArray, ints
-from tf_cluster_pass.placement.search.pieces import Pieces, maxima, sums
+from tf_cluster_pass.arrays import IntArray, ints, maxima, sums
+from tf_cluster_pass.placement.search.pieces import Pieces
 from tf_cluster_pass.placement.search.problem import Miss, Problem
 
 _UNTIMED_TRIALS = 12

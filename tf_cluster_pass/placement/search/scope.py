@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tf_cluster_pass.arrays import BoolArray, IntArray, ints, mask_of
-from tf_cluster_pass.placement.search.pieces import any_along
+from tf_cluster_pass.arrays import BoolArray, IntArray, any_along, ints, mask_of
 from tf_cluster_pass.placement.search.referee import Referee
 
 

@@ -43,8 +43,10 @@ def slice_orders(
         misses.append(verdict)
         if not leader.revise(verdict):
             running.remove(leader)
-        if referee.spare_trials < _MAX_ROUNDS * len(running):  # too few for a contest
-            running = [leader] if leader in running else running[: bool(referee.spare_trials)]
+        if referee.spare_trials < _MAX_ROUNDS * len(running):
+            # Too few trials for a contest: one order goes on alone, the leader if it can.
+            runner_up = running[:1] if referee.spare_trials else []
+            running = [leader] if leader in running else runner_up
     if misses:
         return min(misses, key=lambda miss: miss.excess).assignment
     return min(contenders, key=_Contender.rank).assignment

@@ -23,12 +23,12 @@ from functools import cached_property
 
 import numpy as np
 
-from tf_cluster_pass.arrays import indices
+from tf_cluster_pass.arrays import any_along, indices, intern
 from tf_cluster_pass.placement.search import costs, last_resort, proofs
 from tf_cluster_pass.placement.search.bins import NoPacking
 from tf_cluster_pass.placement.search.orders import Order, orders
 from tf_cluster_pass.placement.search.packing import Packer, levelled
-from tf_cluster_pass.placement.search.pieces import any_along, contract
+from tf_cluster_pass.placement.search.pieces import contract
 from tf_cluster_pass.placement.search.polish import polish
 from tf_cluster_pass.placement.search.problem import Fits, Objective, Problem, Result, Undecided
 from tf_cluster_pass.placement.search.referee import OutOfTimeError, Referee, Verdict
@@ -54,7 +54,8 @@ def solve(
     search = _Search(referee, objective, is_quick=time_limit is None)
     shortfall = proofs.shortfall(referee, pieces.allowed)
     try:
-        verdict = (None if shortfall else search.run()) or search.nearest()
+        plan = None if shortfall else search.run()
+        verdict = plan or search.nearest()
     except OutOfTimeError:
         return Undecided(referee.seconds, referee.nearest_miss())
     if not verdict.fits:
@@ -70,6 +71,7 @@ class _Search:
         self._allowed = usable(referee)
         self._everything = Scope(tuple(range(len(referee.devices))), self._allowed)
         self._has_choice = self._allowed.sum() > len(referee.pieces)
+        # Plans use the preferred devices, and the reserves only if those do not suffice.
         has_memory = referee.capacity > 0
         self._preferred = indices(has_memory & ~referee.devices.spill) or indices(has_memory)
         self._reserves = [device for device in indices(has_memory) if device not in self._preferred]
@@ -107,6 +109,7 @@ class _Search:
         return None if scope is None or proofs.shortfall(self._referee, scope.allowed) else scope
 
     def _on_one_device(self) -> Verdict | None:
+        """Step 2. After one device has failed, those that are smaller than its peak are skipped."""
         known_need = 0
         for device in self._preferred:
             if self._referee.capacity[device] >= known_need and (scope := self._scope([device])):
@@ -126,6 +129,7 @@ class _Search:
                 yield scope
 
     def _attempt(self, scope: Scope) -> Verdict | None:
+        """Step 3."""
         referee = self._referee
         spills = not set(scope.devices) <= set(self._preferred)
         objective = "pack" if spills and not self._as_pipeline else self._objective
@@ -140,12 +144,13 @@ class _Search:
         if found is NoPacking.IMPOSSIBLE:
             return None
         log_of_assignment_count = np.log(scope.allowed.sum(axis=0)).sum()
-        if log_of_assignment_count < math.log(referee.spare_trials + 1):
+        if log_of_assignment_count < math.log(referee.spare_trials + 1):  # few enough to try all
             verdicts = last_resort.every_assignment(referee, scope.allowed)
             return next((verdict for verdict in verdicts if verdict and verdict.fits), None)
         return None
 
     def _persist(self) -> Verdict | None:
+        """Step 4."""
         for device in self._everything.devices:
             if scope := self._scope([device]):
                 self._referee.judge(scope.first_choice())
@@ -157,6 +162,7 @@ class _Search:
         return last_resort.persist(self._referee, self._allowed, self._orders[0].pieces)
 
     def _improve(self, scope: Scope, plan: Verdict) -> Verdict:
+        """Step 5."""
         if self._as_pipeline or self._is_quick:
             return plan
         while self._objective == "pack" and (better := self._on_better_devices(plan)):
@@ -164,7 +170,8 @@ class _Search:
         return polish(self._referee, scope.allowed, plan, balance=self._objective == "balance")
 
     def _on_better_devices(self, plan: Verdict) -> tuple[Scope, Verdict] | None:
-        used = self._devices_of(plan)
+        """A plan on one device fewer, or else on as many but earlier ones."""
+        used = indices(np.bincount(plan.assignment[~self._must_spill]) > 0)
         if not set(used) <= set(self._preferred):
             return None
         for size in (len(used) - 1, len(used)):
@@ -174,13 +181,10 @@ class _Search:
                     return scope, better
         return None
 
-    def _devices_of(self, plan: Verdict) -> list[int]:
-        return indices(np.bincount(plan.assignment[~self._must_spill]) > 0)
-
     def _sets_of(self, size: int) -> list[list[int]]:
         """Sets of preferred devices with room enough: the earliest ones, and the largest."""
         if size < 2:
-            return []
+            return []  # step 2 has tried those
         referee = self._referee
         largest = sorted(self._preferred, key=lambda device: -referee.capacity[device])[:size]
         earliest = itertools.islice(itertools.combinations(self._preferred, size), _MAX_SETS_LISTED)
@@ -190,17 +194,11 @@ class _Search:
             if referee.capacity[list(devices)].sum() >= need:
                 distinct.setdefault(tuple(sorted(self._kind[d] for d in devices)), list(devices))
         sets = list(distinct.values())
-        del sets[_MAX_SETS_TRIED - 1 : -1]
+        del sets[_MAX_SETS_TRIED - 1 : -1]  # keeps the last
         return sets
 
     @cached_property
     def _kind(self) -> list[tuple[int, int]]:
         """Equal for devices that hold the same pieces, as far as the bound can tell."""
-        referee = self._referee
-        numbers: dict[bytes, int] = {}
-        return [
-            (int(capacity), numbers.setdefault(row.tobytes(), device))
-            for device, (capacity, row) in enumerate(
-                zip(referee.capacity, self._allowed, strict=True)
-            )
-        ]
+        takes, _ = intern(row.tobytes() for row in self._allowed)
+        return list(zip(self._referee.capacity.tolist(), takes.tolist(), strict=True))

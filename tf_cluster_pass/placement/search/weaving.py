@@ -16,17 +16,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tf_cluster_pass.arrays import FloatArray, IntArray
+from tf_cluster_pass.arrays import FloatArray, IntArray, first_positions
+from tf_cluster_pass.placement.search.lineup import Blocks
 from tf_cluster_pass.placement.search.orders import Order
 from tf_cluster_pass.placement.search.referee import Referee, Verdict
 from tf_cluster_pass.placement.search.scope import Scope
-from tf_cluster_pass.placement.search.tables import Blocks, Tables
+from tf_cluster_pass.placement.search.tables import Tables
 
 _BLOCKS = 128
 _CELLS = 4000  # partial plans times devices
 _MAX_DEVICES = 8  # with more, the beam is too narrow to help
 _MAX_ROUNDS = 4
 _FINEST_GRAIN = 1 / 128  # of the largest device
+_GRAIN_STEP = 1.25
 
 
 def weave(referee: Referee, scope: Scope, order: Order) -> Verdict | None:
@@ -34,7 +36,7 @@ def weave(referee: Referee, scope: Scope, order: Order) -> Verdict | None:
         return None
     devices = list(scope.devices)
     tables = Tables(referee, scope, order, scope.fixed)
-    blocks = tables.blocks(_BLOCKS)
+    blocks = tables.lineup.blocks(_BLOCKS)
     cuts: list[int] = blocks.cuts.tolist()
     start = np.array([tables.fixed_bytes(device) for device in devices], dtype=np.float64).T
     capacity = referee.capacity[devices].astype(np.float64)
@@ -67,17 +69,21 @@ class _Beam(NamedTuple):
 def _cheapest(
     blocks: Blocks, working: FloatArray, start: FloatArray, capacity: FloatArray, margin: FloatArray
 ) -> tuple[list[int], FloatArray] | None:
-    """Each block's device, and the bytes that this is expected to put on each device."""
+    """Each block's device, and the bytes that this is expected to put on each device.
+
+    `start` has two rows by device: the resident and the transient bytes of its fixed pieces.
+    """
     count, limit = len(capacity), capacity - margin
     # Equal devices are opened in their order, which spares the beam their permutations.
     is_twin = np.append(False, (np.diff(capacity) == 0) & ~start[:, 1:].any(axis=0))
-    toll = blocks.crossing + (np.median(blocks.crossing) or 1.0)
+    toll = blocks.crossing + (np.median(blocks.crossing) or 1.0)  # for a change of device
     resident_after = blocks.resident.sum() - np.cumsum(blocks.resident)
     working_from = np.maximum.accumulate(working[::-1])[::-1]
     finest = grain = capacity.max() * _FINEST_GRAIN
     beam = _Beam(start[:1], start[1:], np.array([-1]), np.zeros(1))
     history = []
     for block, (size, alive) in enumerate(zip(blocks.resident, working, strict=True)):
+        # Extend each partial plan by each device that can take the block.
         raised = np.maximum(beam.working, alive)
         may_go = beam.resident + size + raised <= limit
         may_go &= ~is_twin | np.roll(beam.resident + beam.working > 0, 1, axis=1)
@@ -89,17 +95,18 @@ def _cheapest(
             device,
             beam.cost[parent] + toll[block] * (beam.device[parent] != device),
         )
+        # Keep those that leave room for the blocks to come, the cheapest first.
         room = np.maximum(limit - beam.resident - beam.working, 0).sum(axis=1)
         rise = np.maximum(working_from[block] - beam.working.max(axis=1), 0)
         kept = np.flatnonzero(room >= resident_after[block] + rise)
         if not len(kept):
             return None
         kept = kept[np.argsort(beam.cost[kept], kind="stable")]
-        kept, grain = _thinned(beam, kept, max(grain / 1.25, finest))
+        kept, grain = _thinned(beam, kept, max(grain / _GRAIN_STEP, finest))
         beam = _Beam._make(column[kept] for column in beam)
         history.append((parent[kept], beam.device))
 
-    path, plan = [], 0
+    path, plan = [], 0  # back from the cheapest
     for parent, device in reversed(history):
         path.append(int(device[plan]))
         plan = parent[plan]
@@ -110,10 +117,10 @@ def _thinned(beam: _Beam, plans: IntArray, grain: float) -> tuple[IntArray, floa
     """The first of all plans that look alike, at the finest grain that leaves few enough."""
     count = beam.resident.shape[1]
     state = np.hstack([beam.resident[plans], beam.working[plans]])
-    scatter = np.random.default_rng(0).integers(2**62, size=2 * count)
+    scatter = np.random.default_rng(0).integers(2**62, size=2 * count)  # hashes a row
     while True:
         keys = (state / grain).astype(np.int64) @ scatter + beam.device[plans]
-        first = np.unique(keys, return_index=True)[1]
+        first = first_positions(keys)
         if len(first) * count <= _CELLS:
             return plans[np.sort(first)], grain
-        grain *= 1.25
+        grain *= _GRAIN_STEP
