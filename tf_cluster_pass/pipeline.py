@@ -1,5 +1,7 @@
 """The pass, stage by stage. Offline and live both come through `run`.
 
+    read -> analyse -> place -> cluster -> choose back ends -> apply -> report
+
 Nodes are placed before they are clustered. The memory search may then cut anywhere, and a cluster
 that would be too large for a device comes out already split where little data crosses.
 """
@@ -34,6 +36,8 @@ from tf_cluster_pass.rewriting.tags import apply_tags, remove_tags
 from tf_cluster_pass.settings import Settings
 from tf_cluster_pass.tf_internals import MetaGraphDef
 
+_OFF = "The pass is switched off (NGRAPH_TF_DISABLE or disable), so nothing was changed."
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -53,20 +57,25 @@ def run(
 ) -> Outcome:
     """Edits `meta_graphs` in place, so they must be the caller's own copy.
 
-    `choose` may set each cluster's back end before anything is applied.
+    `choose` may set each cluster's back end before anything is applied. If one MetaGraph does not
+    fit, no plan is applied, and the DoesNotFitError carries the report.
     """
     label = label.encode(errors="backslashreplace").decode()  # a path need not be UTF-8
     if settings.disable:
-        warning = "The pass is switched off (NGRAPH_TF_DISABLE or disable), so nothing was changed."
-        return Outcome(Report(format_version=FORMAT_VERSION, model=label, warnings=[warning]), [])
+        return Outcome(Report(format_version=FORMAT_VERSION, model=label, warnings=[_OFF]), [])
     with progress.stage(label):
         plans: list[Plan] = []
         for meta_graph in meta_graphs:
             program = _read(meta_graph, settings, is_live)
-            first_id = sum(len(plan.clusters) for plan in plans)
-            plans.append(_decide(program, settings, seek_largest_batch, first_id))
+            facts = _analyse(program, settings)
+            placement = _place(program, settings, seek_largest_batch)
+            clusterings = _cluster(program, facts, placement, settings)
+            plans.append(make_plan(program, settings, placement, clusterings, earlier=plans))
+
         failure = next((plan.failure for plan in plans if plan.failure), None)
         for plan in plans:
+            if not plan.failure:
+                review_clusters(plan)  # one that its engine refuses stays with TensorFlow
             if choose and not failure:
                 choose(plan)
             diagnostics.dump_plan(plan)
@@ -97,35 +106,33 @@ def _read(meta_graph: MetaGraphDef, settings: Settings, is_live: bool) -> Progra
     return program
 
 
-def _decide(program: Program, settings: Settings, seek_largest_batch: bool, first_id: int) -> Plan:
+def _analyse(program: Program, settings: Settings) -> list[Facts]:
     with stage(settings, "analysing"):
-        analysed = [analyse(program, graph, settings) for graph in program.editable]
-    placement = None
-    if settings.memory_check:
-        with stage(settings, "placing"):
-            placement = place(
-                program,
-                settings,
-                seek_largest_batch=seek_largest_batch,
-                engine_weight_copies=weight_copies(settings),
-            )
-    with stage(settings, "clustering"):
-        clusterings = [_cluster(program, facts, placement, settings) for facts in analysed]
-    plan = make_plan(program, settings, placement, clusterings, first_id)
-    if not plan.failure:
-        review_clusters(plan)
-    return plan
+        return [analyse(program, graph, settings) for graph in program.editable]
+
+
+def _place(program: Program, settings: Settings, seek_largest_batch: bool) -> Placement | None:
+    if not settings.memory_check:
+        return None
+    with stage(settings, "placing"):
+        copies = weight_copies(settings)
+        return place(
+            program, settings, seek_largest_batch=seek_largest_batch, engine_weight_copies=copies
+        )
 
 
 def _cluster(
-    program: Program, facts: Facts, placement: Placement | None, settings: Settings
-) -> Clustering:
-    graph = facts.graph
-    devices = placement.devices_of(graph) if placement else requested_devices(facts)
-    eligible = eligibility(program, graph, settings, devices)
-    clustering = cluster_graph(facts, settings, devices, eligible, program.is_live)
-    check(clustering, settings)
-    return clustering
+    program: Program, analysed: Sequence[Facts], placement: Placement | None, settings: Settings
+) -> list[Clustering]:
+    clusterings = []
+    with stage(settings, "clustering"):
+        for facts in analysed:
+            devices = placement.devices_of(facts.graph) if placement else requested_devices(facts)
+            eligible = eligibility(program, facts.graph, settings, devices)
+            clustering = cluster_graph(facts, settings, devices, eligible, program.is_live)
+            check(clustering, settings)
+            clusterings.append(clustering)
+    return clusterings
 
 
 def _apply(plan: Plan) -> None:

@@ -50,8 +50,10 @@ def make_plan(
     settings: Settings,
     placement: Placement | None,
     clusterings: Sequence[Clustering],
-    first_id: int,
+    earlier: Sequence[Plan],
 ) -> Plan:
+    """Cluster ids go on from those of the model's `earlier` MetaGraphs."""
+    first_id = sum(len(plan.clusters) for plan in earlier)
     backend = "none" if settings.backend == "auto" else settings.backend
     clusters: list[Cluster] = []
     for clustering in clusterings:
@@ -60,7 +62,7 @@ def make_plan(
             number = first_id + len(clusters)
             clusters.append(Cluster(number, clustering.graph.name, nodes, device, backend))
     by_graph = {clustering.graph.name: clustering for clustering in clusterings}
-    plan = Plan(program, settings, placement, by_graph, clusters)
+    plan = Plan(program, settings, placement, by_graph, clusters, warnings=[*program.warnings])
     if not settings.deadness_check:
         plan.warnings.append(DEADNESS_WARNING)
     return plan
