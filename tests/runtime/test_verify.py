@@ -320,3 +320,27 @@ def test_inputs_that_the_original_refused_leave_no_trace(tmp_path):
     result = tcp.verify(model, model)
     assert result.is_same
     assert all(output.is_compared for output in result.outputs)
+
+
+def test_ends_that_need_the_same_write_share_a_call_unless_a_branch_parts_them(tmp_path):
+    with tf.Graph().as_default() as graph:
+        x, flag = tf1.placeholder(tf.float32, [2], "x"), tf1.placeholder(tf.bool, [], "flag")
+        count = tf1.Variable(0.0, name="count", use_resource=False)
+        with tf.control_dependencies([tf1.assign_add(count, 1.0)]):
+            for branch in tf.raw_ops.Switch(data=x, pred=flag):
+                for op in (tf.sin, tf.cos, tf.tanh):
+                    op(branch)
+    model = write_graph(tmp_path / "model.pb", graph)
+    result = tcp.verify(model, model)
+    assert result.is_same and not result.notes
+    assert sum(output.name[:3] in ("Sin", "Cos", "Tan") for output in result.outputs) == 6
+    assert result.call_count == 2
+
+
+def test_seeded_inputs_take_their_batch_from_a_given_input_that_has_one(g, tmp_path):
+    g.neg("table_out", g.input("table", [7]))
+    g.neg("x_out", g.input("x", [None]))
+    g.neg("y_out", g.input("y", [None]))
+    model = write_graph(tmp_path / "model.pb", g.graph_def)
+    result = tcp.verify(model, model, inputs={"table": np.ones(7), "x:0": np.ones(3)}, batch_size=5)
+    assert {output.name: output.layout for output in result.outputs}["y_out:0"] == "float32 [3]"

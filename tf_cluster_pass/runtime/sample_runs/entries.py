@@ -1,8 +1,10 @@
 """The calls by which we exercise a model.
 
 A signature or a saved function is one call. The fetches of a bare graph are several: run together,
-a loss and the training op that changes it would race. Without fetches the graph's ends are taken,
-its input pipeline is replaced by feeds, and ends that write files or wait on queues are left out.
+a loss and the training op that changes it would race. But TensorFlow optimizes the graph anew for
+each set of fetches, so those that need the same writes share a call. Without fetches the graph's
+ends are taken, its input pipeline is replaced by feeds, and ends that write files or wait on queues
+are left out.
 """
 
 from __future__ import annotations
@@ -11,6 +13,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from tf_cluster_pass.analysis.deadness import find_deadness
+from tf_cluster_pass.analysis.frames import find_frames
 from tf_cluster_pass.arrays import BoolArray, grouped, indices, mask_of
 from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.calls import is_call
@@ -36,10 +40,6 @@ class Entry:
     targets: Sequence[str] = ()  # only run
     summaries: Sequence[str] = ()  # the fetches that are serialized Summary protos
     changes_state: bool = False
-
-    @property
-    def is_saved_function(self) -> bool:
-        return self.kind == "function"
 
     def __str__(self) -> str:
         if self.kind != "graph":
@@ -90,7 +90,7 @@ def _graph_entries(main: Graph, step: Step, has_fetches: bool) -> list[Entry]:
     step = replace(step, inputs={**step.inputs, **_pipeline_feeds(main, step)})
     outputs = [output for output in step.outputs if output not in step.inputs.values()]
     if not has_fetches:
-        is_unsafe = _after(main, step, main.where(_reaches_outside))
+        is_unsafe = _after(main, step, main.where(_waits_or_writes_outside))
         is_left_out = is_unsafe | _is_stray(main)
         outputs = [output for output in outputs if not is_left_out[output.node]]
     has_effect = _after(main, step, main.where(lambda kind: kind.has_lasting_effect))
@@ -98,9 +98,24 @@ def _graph_entries(main: Graph, step: Step, has_fetches: bool) -> list[Entry]:
     writes = [output for output in outputs if has_effect[output.node]]
     setup = frozenset(initialisers(main)) if writes else frozenset()
     resets = [output for output in writes if main.names[output.node] in setup]
-    groups = [resets, *([write] for write in writes if main.names[write.node] not in setup)]
+    updates = [output for output in writes if main.names[output.node] not in setup]
+    groups = [resets, *_by_effects(main, step, updates)]
     changes = [replace(_entry(main, step, group), changes_state=True) for group in groups if group]
     return [_entry(main, step, reads), *changes] if reads else changes
+
+
+def _by_effects(main: Graph, step: Step, outputs: list[Tensor]) -> list[list[Tensor]]:
+    """Groups the outputs that need the same writes, and that are not on two sides of a branch."""
+    if not outputs:
+        return []
+    fed = frozenset(step.inputs.values())
+    is_write = main.where(lambda kind: kind.has_lasting_effect)
+    predicates = find_deadness(main, find_frames(main), fed).of_node
+    groups: dict[tuple[bytes, int], list[Tensor]] = {}
+    for output in outputs:
+        writes = needed(main, [output], fed)[is_write].tobytes()
+        groups.setdefault((writes, int(predicates[output.node])), []).append(output)
+    return list(groups.values())
 
 
 def _pipeline_feeds(main: Graph, step: Step) -> dict[str, Tensor]:
@@ -124,7 +139,7 @@ def _is_stray(main: Graph) -> BoolArray:
     return main.is_op(ops.CONSTANTS) | is_switch | (follows_switch & is_pivot)
 
 
-def _reaches_outside(kind: Kind) -> bool:
+def _waits_or_writes_outside(kind: Kind) -> bool:
     if kind.op.startswith(ops.BLOCKING_PREFIXES):
         return True
     is_own = kind.writes_variable or kind.has_reference or is_call(kind)

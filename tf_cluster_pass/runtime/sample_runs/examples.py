@@ -57,7 +57,7 @@ def example_inputs(
 ) -> dict[str, Array]:
     """A value for each input of the step: the user's where given, else a seeded one."""
     ranges, size = _RANGES[variant % len(_RANGES)], _SIZES[variant // len(_RANGES)]
-    graph = program.graphs[step.graph]
+    graph, batch_size = program.graphs[step.graph], _batch_size(program, step, settings)
     values = {}
     for name, tensor in step.inputs.items():
         dtype, declared = _dtype(graph, tensor, name), _declared_shape(program, step, name)
@@ -68,7 +68,7 @@ def example_inputs(
         uses = uses_of(program, graph, tensor)
         shape = _named(settings.input_shapes, name, graph, tensor)
         if shape is None:
-            shape = _shape(declared, uses, _batch_size(settings, step), size)
+            shape = _shape(declared, uses, batch_size, size)
         _check_shape(name, declared, shape)
         seed = [zlib.crc32(name.encode()), variant % len(_RANGES)]
         values[name] = _draw(np.random.default_rng(seed), tuple(shape), dtype, ranges, uses)
@@ -95,11 +95,17 @@ def _named(by_name: Mapping[str, Any], name: str, graph: Graph, tensor: Tensor) 
     return next((by_name[key] for key in keys), None)
 
 
-def _batch_size(settings: Settings, step: Step) -> int:
-    """Seeded inputs must agree with those that the user gave."""
-    given = [np.shape(value) for name, value in settings.inputs.items() if name in step.inputs]
-    given += [shape for name, shape in settings.input_shapes.items() if name in step.inputs]
-    return settings.batch_size or next((shape[0] for shape in given if shape), 1)
+def _batch_size(program: Program, step: Step, settings: Settings) -> int:
+    """Seeded inputs must agree with those that the user gave, unless their size is fixed."""
+    graph = program.graphs[step.graph]
+    of_arrays: list[int] = []
+    of_shapes: list[int] = []
+    for name, tensor in step.inputs.items() if settings.inputs or settings.input_shapes else ():
+        declared = _declared_shape(program, step, name)
+        if declared.rank is None or declared.as_list()[:1] == [None]:
+            of_arrays += np.shape(_named(settings.inputs, name, graph, tensor))[:1]
+            of_shapes += (_named(settings.input_shapes, name, graph, tensor) or ())[:1]
+    return next(filter(None, [*of_arrays, settings.batch_size, *of_shapes]), 1)
 
 
 def _dtype(graph: Graph, tensor: Tensor, name: str) -> tf.DType:
@@ -151,7 +157,12 @@ def _shape(declared: tf.TensorShape, uses: list[Use], batch_size: int, size: int
 
 def _check_shape(name: str, declared: tf.TensorShape, shape: Any) -> None:
     if not declared.is_compatible_with(shape):
-        raise ShapeMismatchError(f'input "{name}"', expected=declared.as_list(), actual=shape)
+        raise ShapeMismatchError(
+            f'input "{name}"',
+            expected=declared.as_list(),
+            actual=shape,
+            hint="give that input the expected shape in --inputs or --input-shape; ? is any size.",
+        )
 
 
 def _converted(name: str, value: Array, dtype: tf.DType, declared: tf.TensorShape) -> Array:

@@ -21,16 +21,14 @@ from tf_cluster_pass.formats.model import Model
 from tf_cluster_pass.formats.write import staged
 from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.interface import tensor_names
-from tf_cluster_pass.graph.read import functions_of, read_graph
+from tf_cluster_pass.graph.read import read_graph
 from tf_cluster_pass.rewriting.rehearsal import named_devices, nodes_of, rename_devices
 from tf_cluster_pass.runtime.grappler.live_pause import paused
 from tf_cluster_pass.runtime.loading.restore import load_in_place
 from tf_cluster_pass.runtime.sample_runs import visible
-from tf_cluster_pass.runtime.sample_runs.entries import Entry, entries_of, initialisers
+from tf_cluster_pass.runtime.sample_runs.entries import Entry, initialisers
 from tf_cluster_pass.runtime.sample_runs.examples import Array
 from tf_cluster_pass.tf_internals import ConfigProto, MetaGraphDef, loader_impl
-
-__all__ = ["RUN_ERRORS", "Entry", "Runner", "entries_of", "open_loaded", "open_session"]
 
 tf1 = tf.compat.v1
 
@@ -43,6 +41,7 @@ RUN_ERRORS = (
 # Only for a graph that could wait or loop for ever on made-up inputs.
 _QUEUE_SECONDS = 20
 _LOOP_SECONDS = 300
+_MAX_REASON_LENGTH = 300
 
 
 class Runner(Protocol):
@@ -63,10 +62,7 @@ class SessionRunner:
             if entry.step.name not in self._meta_graph.signature_def:
                 raise LookupError("there is no such signature")
             signature = self._meta_graph.signature_def[entry.step.name]
-            feeds, fetches = (
-                {k: v for key in sorted(side) for k, v in tensor_names(key, side[key]).items()}
-                for side in (signature.inputs, signature.outputs)
-            )
+            feeds, fetches = _tensors_of(signature.inputs), _tensors_of(signature.outputs)
         fed = {tensor: inputs[name] for name, tensor in feeds.items()}
         values, _ = self.session.run((fetches, list(entry.targets)), fed)
         return {name: _array(value) for name, value in values.items() if value is not None}
@@ -139,6 +135,20 @@ def open_loaded(model: Model) -> Iterator[LoadedRunner]:
         yield LoadedRunner(load_in_place(folder, model.meta_graphs[0]))
 
 
+def reason(error: BaseException) -> str:
+    """The gist of one of TensorFlow's errors, without its tracebacks and node stacks."""
+    text = str(getattr(error, "message", None) or error)
+    text = re.split(r"\n\s*\[\[|\n+Original stack trace", text)[0]
+    lines = [line.strip() for line in text.splitlines() if line.strip()] or [type(error).__name__]
+    gist = lines[-1] if re.search("Detected at|root error|execution error", text) else lines[0]
+    return re.sub(r"\{\{(?:function_)?node ([^}]*)\}\} ?", "", gist)[:_MAX_REASON_LENGTH]
+
+
+def is_tf2(model: Model) -> bool:
+    """Whether it is a SavedModel with objects and functions, as `tf.saved_model.save` writes."""
+    return model.saved_model_dir is not None and model.meta_graphs[0].HasField("object_graph_def")
+
+
 def copy_of(model: Model) -> Model:
     """The same files, with protos of its own."""
     return replace(model, container=copy.deepcopy(model.container))
@@ -150,6 +160,14 @@ def checkpoint_beside(model: Model) -> Path | None:
         return None
     prefix = model.proto_file.with_suffix("")
     return prefix if tf.io.gfile.exists(f"{prefix}.index") else None
+
+
+def _tensors_of(side: Mapping[str, Any]) -> dict[str, str]:
+    """The tensors of a signature's inputs or outputs. A sparse or ragged one has several."""
+    tensors: dict[str, str] = {}
+    for key in sorted(side):
+        tensors |= tensor_names(key, side[key])
+    return tensors
 
 
 def _config(meta_graph: MetaGraphDef) -> ConfigProto:
@@ -166,9 +184,7 @@ def _config(meta_graph: MetaGraphDef) -> ConfigProto:
 
 
 def _initialise(session: Any, meta_graph: MetaGraphDef, checkpoint: Path | None) -> None:
-    graph_def = meta_graph.graph_def
-    main = read_graph(graph_def, functions_of(graph_def))
-    nodes = initialisers(main)
+    nodes = initialisers(read_graph(meta_graph.graph_def))
     try:
         session.run([session.graph.get_operation_by_name(name) for name in nodes])
     except tf.errors.OpError:

@@ -13,16 +13,16 @@ from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.kinds import Kind
 from tf_cluster_pass.graph.program import Program
 from tf_cluster_pass.graph.reach import needed
+from tf_cluster_pass.runtime.sample_runs.entries import Entry, entries_of
 from tf_cluster_pass.runtime.sample_runs.examples import VARIANTS, Array, example_inputs
 from tf_cluster_pass.runtime.sample_runs.execute import (
     RUN_ERRORS,
-    Entry,
     Runner,
-    entries_of,
+    is_tf2,
     open_loaded,
     open_session,
+    reason,
 )
-from tf_cluster_pass.runtime.verifying.trials import reason
 from tf_cluster_pass.settings import Settings
 
 _OUTSIDE_PREFIXES = (
@@ -77,8 +77,7 @@ def find_example(
 def open_model_for(model: Model, entries: Sequence[Entry]) -> AbstractContextManager[Runner]:
     """Opens a model of one MetaGraph as its users would."""
     (meta_graph,) = model.meta_graphs
-    is_tf2 = model.saved_model_dir is not None and meta_graph.HasField("object_graph_def")
-    if is_tf2 and all(entry.kind != "graph" for entry in entries):
+    if is_tf2(model) and all(entry.kind != "graph" for entry in entries):
         return open_loaded(model)
     return open_session(model, meta_graph)
 

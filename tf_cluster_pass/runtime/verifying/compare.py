@@ -42,14 +42,14 @@ def difference(expected: Array, actual: Array, tolerance: float) -> Difference:
     if expected.shape != actual.shape:
         shapes = f"expected shape {shape_text(expected.shape)}, got {shape_text(actual.shape)}"
         return Difference(np.inf, shapes)
+    if np.array_equal(expected, actual):  # the usual case, and far cheaper for large weights
+        return Difference(compared=expected.size)
     dtype = tf.string if expected.dtype == object else tf.as_dtype(expected.dtype)
     if dtype.is_floating or dtype.is_complex:
         wide = np.complex128 if dtype.is_complex else np.float64
         tolerance = max(tolerance, _NARROW_TOLERANCES.get(dtype.name, 0)) if tolerance else 0
         return _float_difference(expected.astype(wide), actual.astype(wide), tolerance)
     wrong = np.flatnonzero(expected != actual)
-    if not wrong.size:
-        return Difference(compared=expected.size)
     if dtype == tf.string:
         return Difference(wrong.size, _fault(expected, actual, wrong[0]), expected.size)
     # As Python integers, which neither overflow nor round.

@@ -8,12 +8,11 @@ the rounding errors of the one before.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -29,6 +28,7 @@ from tf_cluster_pass.runtime.sample_runs.execute import (
     SessionRunner,
     open_loaded,
     open_session,
+    reason,
 )
 from tf_cluster_pass.settings import Settings
 
@@ -36,7 +36,6 @@ Inputs = Mapping[str, Array]
 Outcome = Mapping[str, Array] | str  # a call's outputs, or why it failed
 
 _MAX_HALVED = 16  # failing groups of outputs; with more, the graph as a whole does not run
-_MAX_REASON_LENGTH = 300
 
 
 @dataclass(frozen=True)
@@ -56,23 +55,7 @@ def record(
     """Fills in the trial from the original model."""
     try:
         with _open(trial, model) as runner:
-            reads = [entry for entry in entries if not entry.changes_state]
-            changes = [entry for entry in entries if entry.changes_state]
-            failed = _record_rounds(trial, runner, program, reads, settings)
-            if changes:  # which may be what the failed ones lack
-                changes += [entry for entry, _ in failed]
-                failed = _record_rounds(trial, runner, program, changes, settings)
-            while failed:
-                pending = []
-                for entry, why in failed:
-                    parts = halves(program.main, entry) if len(failed) <= _MAX_HALVED else []
-                    pending += parts
-                    if not parts:
-                        trial.refused[str(entry)] = why
-                failed = _record_rounds(trial, runner, program, pending, settings)
-            if any(entry and entry.changes_state for entry, _ in trial.calls):
-                trial.calls.append((None, {}))
-                trial.expected.append(_run(runner, None, {}))
+            _record_calls(trial, runner, program, entries, settings)
     except RUN_ERRORS as error:
         trial.calls.clear()
         trial.expected.clear()
@@ -90,15 +73,6 @@ def replay(trial: Trial, model: Model) -> list[Outcome]:
         return [f"it does not load: {reason(error)}"] * len(trial.calls)
 
 
-def reason(error: BaseException) -> str:
-    """The gist of one of TensorFlow's errors, without its tracebacks and node stacks."""
-    text = str(getattr(error, "message", None) or error)
-    text = re.split(r"\n\s*\[\[|\n+Original stack trace", text)[0]
-    lines = [line.strip() for line in text.splitlines() if line.strip()] or [type(error).__name__]
-    gist = lines[-1] if re.search("Detected at|root error|execution error", text) else lines[0]
-    return re.sub(r"\{\{(?:function_)?node ([^}]*)\}\} ?", "", gist)[:_MAX_REASON_LENGTH]
-
-
 def _open(trial: Trial, model: Model) -> AbstractContextManager[Runner]:
     if not trial.in_session:
         return open_loaded(model)
@@ -108,8 +82,28 @@ def _open(trial: Trial, model: Model) -> AbstractContextManager[Runner]:
     raise LookupError(f"it has no MetaGraph with the tags {sorted(trial.tags)}")
 
 
-def _record_rounds(
+def _record_calls(
     trial: Trial, runner: Runner, program: Program, entries: Sequence[Entry], settings: Settings
+) -> None:
+    try_all = partial(_record_rounds, trial, runner, program, settings)
+    failed = try_all([entry for entry in entries if not entry.changes_state])
+    if changes := [entry for entry in entries if entry.changes_state]:
+        failed = try_all([*changes, *(entry for entry, _ in failed)])  # they may have lacked these
+    while failed:
+        pending = []
+        for entry, why in failed:
+            parts = halves(program.main, entry) if len(failed) <= _MAX_HALVED else []
+            pending += parts
+            if not parts:
+                trial.refused[str(entry)] = why
+        failed = try_all(pending)
+    if any(entry and entry.changes_state for entry, _ in trial.calls):
+        trial.calls.append((None, {}))
+        trial.expected.append(_run(runner, None, {}))
+
+
+def _record_rounds(
+    trial: Trial, runner: Runner, program: Program, settings: Settings, entries: Sequence[Entry]
 ) -> list[tuple[Entry, str]]:
     """Returns the entries that accept no inputs, each with the first error."""
     families = [example_families(program, entry.step, settings) for entry in entries]
@@ -149,12 +143,12 @@ def _untried(family: Iterator[Inputs], tried: list[Inputs], has_run: bool) -> It
             yield inputs
 
 
-def _run(runner: Any, entry: Entry | None, inputs: Inputs) -> Outcome:
+def _run(runner: Runner, entry: Entry | None, inputs: Inputs) -> Outcome:
     try:
         if entry is None:
             assert isinstance(runner, SessionRunner)
             return runner.variables()
-        outputs: dict[str, Array] = runner.run(entry, inputs)
+        outputs = runner.run(entry, inputs)
     except RUN_ERRORS as error:
         return reason(error)
     for name in outputs.keys() & set(entry.summaries):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tf_cluster_pass.text import counted
+from tf_cluster_pass.text import counted, printable, table
 
 _MAX_ROWS = 40
 
@@ -38,7 +38,7 @@ class Verification:
     def __str__(self) -> str:
         lines = [*self._table(), "", *(f"Note: {note}" for note in self.notes), self._verdict()]
         lines += [self.first_difference] if self.first_difference else []
-        return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
+        return "\n".join(map(printable, lines))
 
     def _table(self) -> list[str]:
         shown = list(self.outputs)
@@ -46,8 +46,7 @@ class Verification:
             shown.sort(key=lambda output: (not output.fault, -output.largest_difference))
         rows = [("Output", "Type and shape", "Largest difference", "")]
         rows += [(o.name, o.layout, _figure(o), _result(o)) for o in shown[:_MAX_ROWS]]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines = table(rows)
         if len(shown) > _MAX_ROWS:
             lines.append(f"and {len(shown) - _MAX_ROWS} more, with smaller differences")
         return lines

@@ -31,7 +31,7 @@ from tf_cluster_pass.runtime.offloading.engines import swap_in_engines
 from tf_cluster_pass.runtime.sample_runs import visible
 from tf_cluster_pass.runtime.sample_runs.entries import Entry, entries_of
 from tf_cluster_pass.runtime.sample_runs.examples import Array, names_of_input
-from tf_cluster_pass.runtime.sample_runs.execute import checkpoint_beside, copy_of
+from tf_cluster_pass.runtime.sample_runs.execute import checkpoint_beside, copy_of, is_tf2
 from tf_cluster_pass.runtime.verifying import compare
 from tf_cluster_pass.runtime.verifying.culprit import find_culprit
 from tf_cluster_pass.runtime.verifying.trials import Outcome, Trial, record, replay
@@ -51,8 +51,6 @@ def verify(
     model: AnyPath, out: AnyPath, settings: Settings, *, tolerance: float | None = None
 ) -> Verification:
     """Raises, rather than answers, when there is nothing that it could compare."""
-    if tolerance is not None and not 0 <= tolerance < math.inf:
-        raise BadInputError(f"The tolerance is out of range: expected 0 or more, got {tolerance}.")
     with open_model(out) as rewritten:
         # Before the original is read: exporting a Keras model starts TensorFlow.
         visible.start_cpus(_cpus_for(rewritten))
@@ -117,7 +115,7 @@ class _Check:
             tags = frozenset(program.meta_graph.meta_info_def.tags)
             for in_session, chosen in (
                 (True, [entry for entry in own if entry.kind != "function"]),
-                (False, [entry for entry in own if entry.kind != "graph" and _is_tf2(model)]),
+                (False, [entry for entry in own if entry.kind != "graph" and is_tf2(model)]),
             ):
                 if chosen:
                     trial = Trial(tags, in_session, checkpoint_beside(model))
@@ -157,7 +155,7 @@ class _Check:
         model = copy_of(model)
         engines = [swap_in_engines(meta_graph, self.settings) for meta_graph in model.meta_graphs]
         outcomes = replay(trial, model)
-        del engines
+        del engines  # they had to live until here
         return outcomes
 
     def _findings(
@@ -222,7 +220,7 @@ def _refusals(trials: Sequence[Trial]) -> list[str]:
     }
     notes = [f"{entry} was left out, as MODEL fails: {why}" for entry, why in refused.items()]
     rest = len(notes) - _MAX_NOTED
-    return notes[:_MAX_NOTED] + ([f"{rest} more were left out."] if rest > 0 else [])
+    return notes[:_MAX_NOTED] + ([f"{rest} more did not run either."] if rest > 0 else [])
 
 
 def _devices_of(model: Model) -> set[str]:
@@ -240,23 +238,20 @@ def _prepare(model: Model, role: str) -> list[str]:
     """Makes the model repeatable, and runnable on this machine. Returns notes for the user."""
     names = _devices_of(model)
     missing = visible.missing_devices(names)
-    whole = sorted({str(parse_device(name)) for name in missing})
     stand_ins = visible.stand_ins(missing, names, len(tf.config.list_logical_devices("CPU")))
     for meta_graph in model.meta_graphs:
         rehearsal.rename_devices(meta_graph, stand_ins)
         rehearsal.seed_random_ops(meta_graph)
         if model.saved_model_dir is None:
             rehearsal.drop_saved_shapes(meta_graph)
-    note = f"{role} names devices that this machine lacks ({', '.join(whole)}): CPUs stood in."
-    notes = [note] if missing else []
+    notes = []
+    if missing:
+        absent = ", ".join(sorted({str(parse_device(name)) for name in missing}))
+        notes.append(f"{role} names devices that this machine lacks ({absent}): CPUs stood in.")
     is_remote = not all(parse_device(name).is_local for name in _devices_of(model))
-    if is_remote and not _is_tf2(model):
+    if is_remote and not is_tf2(model):
         notes.append(f"CPUs stood in for the workers of {role}: only TF2 models run on them here.")
     return notes
-
-
-def _is_tf2(model: Model) -> bool:
-    return bool(model.saved_model_dir) and model.meta_graphs[0].HasField("object_graph_def")
 
 
 def _usual_tolerance(rewritten: Model, settings: Settings) -> float:
