@@ -18,7 +18,7 @@ from tf_cluster_pass.graph.reach import needed, reached
 from tf_cluster_pass.graph.view import CONTROL
 from tf_cluster_pass.planning import Cluster, Plan
 from tf_cluster_pass.protos.report_pb2 import NOTANOP, GraphReport, LeftOut, Report
-from tf_cluster_pass.reporting.details import add_details
+from tf_cluster_pass.reporting.details import add_details, lists_every_edge
 
 FORMAT_VERSION = 1
 
@@ -76,7 +76,7 @@ def _add_graphs(report: Report, plan: Plan, suffix: str) -> None:
         _add_left_out(entry, clustering, plan.settings.min_cluster_size)
         _add_edge_counts(entry, clustering, reasons)
         _add_links(entry, clustering, reasons, sizes)
-        if plan.settings.details or plan.settings.log_placement or plan.settings.vlog_level >= 5:
+        if plan.settings.details or lists_every_edge(plan.settings):
             add_details(entry, plan, clustering, reasons, sizes, suffix)
 
 

@@ -12,6 +12,12 @@ from tf_cluster_pass.clustering.reasons import evidence
 from tf_cluster_pass.graph.view import CONTROL, Graph
 from tf_cluster_pass.planning import Plan
 from tf_cluster_pass.protos.report_pb2 import DEADNESS, NOTANOP, SAMECLUSTER, GraphReport
+from tf_cluster_pass.settings import Settings
+
+
+def lists_every_edge(settings: Settings) -> bool:
+    """The placement log and the most verbose log show contracted edges too."""
+    return settings.log_placement or settings.vlog_level >= 5
 
 
 def add_details(
@@ -23,7 +29,7 @@ def add_details(
     suffix: str,
 ) -> None:
     _add_nodes(entry, plan, clustering, suffix)
-    lists_all = plan.settings.log_placement or plan.settings.vlog_level >= 5
+    lists_all = lists_every_edge(plan.settings)
     _add_edges(entry, clustering, reasons, sizes, lists_all)
     if lists_all:
         _add_implicit_edges(entry, clustering.graph)
@@ -32,12 +38,8 @@ def add_details(
 def _add_nodes(entry: GraphReport, plan: Plan, clustering: Clustering, suffix: str) -> None:
     graph, deadness = clustering.graph, clustering.facts.deadness
     text, ids = cache(deadness.predicates.text), [cluster.id for cluster in entry.clusters]
-    inputs = [
-        f"^{graph.names[source]}"
-        if slot == CONTROL
-        else graph.names[source] + f":{slot}" * (slot > 0)
-        for source, slot in zip(graph.source.tolist(), graph.source_slot.tolist(), strict=True)
-    ]
+    sources = zip(graph.source.tolist(), graph.source_slot.tolist(), strict=True)
+    inputs = [_input_name(graph.names[source], slot) for source, slot in sources]
     first_edge = graph.first_edge.tolist()
     columns = (clustering.cluster_of, clustering.device_of, deadness.of_node)
     for node, (cluster, device, predicate) in enumerate(np.stack(columns, axis=1).tolist()):
@@ -54,6 +56,12 @@ def _add_nodes(entry: GraphReport, plan: Plan, clustering: Clustering, suffix: s
         entry.nodes[call.node].calls.extend(body + suffix for body in planned)
     for node, reason in plan.placement.device_reasons(graph).items() if plan.placement else ():
         entry.nodes[node].device_reason = reason
+
+
+def _input_name(node: str, slot: int) -> str:
+    if slot == CONTROL:
+        return f"^{node}"
+    return f"{node}:{slot}" if slot else node
 
 
 def _add_edges(

@@ -33,24 +33,19 @@ def render_dot(report: Report) -> str:
 
 def _graph(outline: Outline, prefix: str, colours: Mapping[str, str]) -> Iterator[str]:
     picture = picture_of(outline, _ROOM)
-    note = (
-        f"not drawn: {counted(picture.hidden_arrows, 'minor edge')}"
-        if picture.hidden_arrows
-        else ""
-    )
+    hidden = picture.hidden_arrows
+    note = f"not drawn: {counted(hidden, 'minor edge')}" if hidden else ""
     yield f'graph [label={_label(outline.graph.name, note)}, color="#c5cad3"];'
     for number, box in enumerate(picture.boxes):
-        yield f"{prefix}{number} [{_box_attributes(outline, box, colours[box.device])}];"
+        yield f"{prefix}{number} [{_box_attributes(box, colours[box.device])}];"
     for arrow in picture.arrows:
         label = _label(format_size(arrow.bytes) if arrow.bytes else "")
         stress = ", penwidth=2, color=black" if arrow.is_transfer else ""
         yield f"{prefix}{arrow.source} -> {prefix}{arrow.target} [label={label}{stress}];"
 
 
-def _box_attributes(outline: Outline, box: Box, colour: str) -> str:
-    cluster = outline.units[box.units[0]].cluster if box.kind == "cluster" else None
-    backend = cluster.backend if cluster is not None and cluster.backend != "none" else ""
-    label = _label(box.title, box.caption, box.device, backend)
+def _box_attributes(box: Box, colour: str) -> str:
+    label = _label(box.title, box.caption, box.device, box.backend)
     style = "rounded,dashed" if box.kind == "nodes" else "rounded,filled"
     border = ", peripheries=2" if box.kind == "fold" else ""
     return f'label={label}, style="{style}", color="{colour}", fillcolor="{colour}33"{border}'

@@ -41,6 +41,7 @@ class Box:
     device: str
     title: str
     caption: str
+    backend: str = ""  # of a cluster that has one
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def picture_of(outline: Outline, room: Room) -> Picture:
     is_drawn = [reason not in (LeftOut.UNUSED, LeftOut.SMALL_CLUSTER) for reason in reasons]
     for unit in _variable_handles(outline):
         is_drawn[unit] = False
-    for source, target in sorted(outline.connections):
+    for source, target in sorted(outline.connections):  # what follows drawn work is no constant
         is_drawn[target] |= is_drawn[source] and reasons[target] == LeftOut.SMALL_CLUSTER
     units = [unit for unit in range(len(reasons)) if is_drawn[unit]]
     pairs = [pair for pair in outline.connections if is_drawn[pair[0]] and is_drawn[pair[1]]]
@@ -152,7 +153,8 @@ def _box(outline: Outline, numbers: list[int], is_folded: bool) -> Box:
     assert first.cluster is not None
     if first.cluster.weight_bytes:
         nodes += f", {format_size(first.cluster.weight_bytes)}"
-    return Box("cluster", numbers, first.device, f"Cluster {first.cluster.id}", nodes)
+    backend = "" if first.cluster.backend == "none" else first.cluster.backend
+    return Box("cluster", numbers, first.device, f"Cluster {first.cluster.id}", nodes, backend)
 
 
 def _main_arrows(boxes: Sequence[Box], tensors: Mapping[Pair, Tensors]) -> list[Arrow]:
@@ -162,7 +164,9 @@ def _main_arrows(boxes: Sequence[Box], tensors: Mapping[Pair, Tensors]) -> list[
         is_transfer = bool(has_data(sizes) and here and there and here != there)
         arrows.append(Arrow(source, target, sum(sizes.values()), is_transfer))
     by_size = sorted(arrows, key=lambda arrow: (arrow.bytes, arrow.source - arrow.target))
-    largest = {*{a.target: a for a in by_size}.values(), *{a.source: a for a in by_size}.values()}
+    largest_in = {arrow.target: arrow for arrow in by_size}  # the last one stays
+    largest_out = {arrow.source: arrow for arrow in by_size}
+    largest = {*largest_in.values(), *largest_out.values()}
     wanted = [a for a in by_size if a in largest or has_data(tensors[a.source, a.target])]
     ranked = sorted(wanted, key=lambda arrow: (arrow in largest, arrow.is_transfer))
     kept = set(ranked[-_ARROWS_PER_BOX * len(boxes) :])

@@ -7,19 +7,13 @@ from collections.abc import Sequence
 
 from tf_cluster_pass.errors import BadInputError, shape_text
 from tf_cluster_pass.graph import ops
-from tf_cluster_pass.protos.report_pb2 import ClusterReport, DeviceReport, LeftOut, Report, Timing
+from tf_cluster_pass.protos.report_pb2 import DeviceReport, InputReport, LeftOut, Report, Timing
 from tf_cluster_pass.reporting.splits import find_splits
-from tf_cluster_pass.text import (
-    counted,
-    duration,
-    listed,
-    printable,
-    shorten,
-    table,
-)
+from tf_cluster_pass.text import counted, duration, listed, printable, shorten, table
 from tf_cluster_pass.units import format_size
 
 _MAX_CLUSTER_ROWS = 10
+_MAX_ENGINE_ROWS = 5
 _MAX_SPLIT_ROWS = 5
 _MAX_LEFT_OUT = 2
 _NOT_COUNTED = ("_Arg", "_Retval")  # a function's arguments and results are not among its nodes
@@ -66,6 +60,10 @@ def totals(report: Report) -> str:
     return f"{counted(len(clusters), 'cluster')} {verb} {held:,} of {nodes}"
 
 
+def planned_shapes(inputs: Sequence[InputReport], limit: int = 3) -> str:
+    return listed([f"{given.name} {shape_text(given.shape)}" for given in inputs], limit)
+
+
 def largest_batch(report: Report) -> str:
     return f"{report.largest_batch_size:,}" if report.largest_batch_size else "none"
 
@@ -82,8 +80,7 @@ def _heading(report: Report) -> list[str]:
     if left_out := _left_out(report):
         lines.append(f"In no cluster: {left_out}")
     if report.inputs:
-        shapes = [f"{given.name} {shape_text(given.shape)}" for given in report.inputs]
-        lines.append(f"Planned for {listed(shapes, 3)}")
+        lines.append(f"Planned for {planned_shapes(report.inputs)}")
     return [printable(line) for line in lines]
 
 
@@ -126,15 +123,15 @@ def _clusters(report: Report) -> list[str]:
 
 
 def _engines(report: Report) -> list[str]:
-    clusters: list[ClusterReport] = [c for graph in report.graphs for c in graph.clusters]
+    clusters = [cluster for graph in report.graphs for cluster in graph.clusters]
     timed = sorted((c for c in clusters if c.timings), key=lambda c: -len(c.nodes))
-    lines = [f"Cluster {c.id}: {timings_text(c.timings)}" for c in timed[:_MAX_SPLIT_ROWS]]
+    lines = [f"Cluster {c.id}: {timings_text(c.timings)}" for c in timed[:_MAX_ENGINE_ROWS]]
     if report.timings:
         lines.append(f"Whole model: {timings_text(report.timings)}")
     fallbacks = Counter(c.fallback_reason for c in clusters if c.fallback_reason)
     lines += [
         f"{counted(count, 'cluster')} left to TensorFlow: {shorten(reason, 200)}"
-        for reason, count in fallbacks.most_common(_MAX_SPLIT_ROWS)
+        for reason, count in fallbacks.most_common(_MAX_ENGINE_ROWS)
     ]
     return [printable(line) for line in lines]
 

@@ -25,7 +25,8 @@ def explain_nodes(report: Report, name: str, other: str | None = None) -> str:
         )
     if any(graph.node_count and not graph.nodes for graph in report.graphs):
         raise BadInputError(
-            "This Report does not list its nodes.", hint="make it with details=True (--details)."
+            "This Report does not list its nodes.",
+            hint="make it with details=True, or pass the model's path.",
         )
     matches = find_nodes(report, name)
     if other is None:

@@ -28,7 +28,10 @@ class Match:
 def find_nodes(report: Report, text: str) -> list[Match]:
     """At least one match. Those that a signature needs come first, then whole names."""
     if not isinstance(text, str):
-        raise BadInputError(f"Expected a node's name, got a value of type {type(text).__name__}.")
+        raise BadInputError(
+            f"Expected a node's name, got a value of type {type(text).__name__}.",
+            hint='give it as a string, such as "dense/MatMul". A tensor has its own in .name.',
+        )
     name, graphs = _name_and_graphs(report, text)
     signatures = set(report.graphs[0].signatures)  # the others are saved functions
     ranked = []

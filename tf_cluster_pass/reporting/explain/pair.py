@@ -7,7 +7,7 @@ blocked. This finds the route that crosses the fewest borders, and gives the evi
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -25,7 +25,7 @@ _MAX_STOPS = 9  # of a path that is printed
 
 @dataclass(frozen=True)
 class _Cause:
-    kind: tuple[int, str]  # only the first cause of each kind is shown
+    kind: Hashable  # only the first cause of each kind is shown
     lines: list[str]
     remedy: str
 
@@ -38,7 +38,7 @@ def why_apart(report: Report, outline: Outline, first: NodeReport, second: NodeR
     route = route or _route(pairs, start, goal) or _route(pairs, goal, start)
     is_directed = bool(route)
     route = route or _route([*pairs, *((target, source) for source, target in pairs)], start, goal)
-    causes: dict[tuple[int, str], _Cause] = {}
+    causes: dict[Hashable, _Cause] = {}
     for cause in _causes(report, outline, first, second, route):
         causes.setdefault(cause.kind, cause)
 
@@ -125,10 +125,8 @@ def _left_out(outline: Outline, units: Sequence[int], *, small: bool) -> Iterato
         group = unit.left_out
         if group is not None and (group.reason == LeftOut.SMALL_CLUSTER) == small:
             line = f"{label_of(outline.nodes[unit.nodes[0]])} is in no cluster: {group.detail}."
-            kind = (
-                -group.reason,
-                "" if small or group.reason == LeftOut.CONTROL_FLOW else group.op,
-            )
+            is_any_op = small or group.reason == LeftOut.CONTROL_FLOW
+            kind = (group.reason, None if is_any_op else group.op)
             yield _Cause(kind, [line], reasons.left_out_remedy(group))
 
 
@@ -153,7 +151,7 @@ def _plain_refusal(outline: Outline, edge: EdgeReport) -> _Cause:
         lines.append(f"The blocking path: {_path(path)}")
     elif edge.reason == report_pb2.STATICINPUT and path:
         lines.append(f"{path[0]} computes a static input of {path[-1]} while the model runs.")
-    return _Cause((edge.reason, ""), lines, reasons.edge_remedy(edge.reason))
+    return _Cause(edge.reason, lines, reasons.edge_remedy(edge.reason))
 
 
 def _deadness(first: str, first_predicate: str, second: str, second_predicate: str) -> _Cause:
@@ -162,7 +160,7 @@ def _deadness(first: str, first_predicate: str, second: str, second_predicate: s
         f"The predicate of {first}: {first_predicate}",
         f"The predicate of {second}: {second_predicate}",
     ]
-    return _Cause((report_pb2.DEADNESS, ""), lines, reasons.edge_remedy(report_pb2.DEADNESS))
+    return _Cause(report_pb2.DEADNESS, lines, reasons.edge_remedy(report_pb2.DEADNESS))
 
 
 def _other_device(
@@ -192,4 +190,4 @@ def _other_device(
             "where it has a kernel and is allowed."
         )
         remedy = "Raise a --device budget, or put both on one device with --pin."
-    return _Cause((report_pb2.DEVICE, ""), lines, remedy)
+    return _Cause(report_pb2.DEVICE, lines, remedy)

@@ -18,8 +18,8 @@ from tf_cluster_pass.reporting.outline import Outline, Unit, by_work, outline_of
 from tf_cluster_pass.reporting.page.drawings import draw_graphs
 from tf_cluster_pass.reporting.palette import device_colours
 from tf_cluster_pass.reporting.splits import find_splits
-from tf_cluster_pass.reporting.summary import largest_batch, totals
-from tf_cluster_pass.text import counted, duration, listed
+from tf_cluster_pass.reporting.summary import largest_batch, planned_shapes, totals
+from tf_cluster_pass.text import counted, duration
 from tf_cluster_pass.units import format_size
 
 
@@ -50,10 +50,9 @@ def page_data(report: Report) -> dict[str, Any]:
 
 
 def _facts(report: Report) -> list[tuple[str, str]]:
-    shapes = [f"{given.name} {shape_text(given.shape)}" for given in report.inputs]
     has_batch = report.HasField("largest_batch_size")
     facts = {
-        "Planned for": listed(shapes, 2),
+        "Planned for": planned_shapes(report.inputs, 2),
         "Strategy": report.strategy if report.devices else "",
         "Back end": report.backend,
         "Sent between devices": format_size(report.transfer_bytes) if report.devices else "",
@@ -142,11 +141,12 @@ def _nodes(outlines: Sequence[Outline]) -> dict[str, Any]:
             units += [(-1, Unit("", list(g.nodes), left_out=g)) for g in outline.graph.left_out]
         for number, unit in sorted(units, key=lambda pair: _interest(pair[1])):
             place = [texts[text] for text in (outline.graph.name, unit.device, *_standing(unit))]
+            groups_op = unit.left_out.op if unit.left_out else ""  # known without details too
             for name in unit.nodes:
                 node = outline.nodes.get(name)
                 names.append(name)
                 unit_numbers.append(number)
-                ops.append(texts[node.op if node else unit.left_out.op if unit.left_out else ""])
+                ops.append(texts[node.op if node else groups_op])
                 predicates.append(texts[node.predicate if node else ""])
                 places.append(tuple(place))
     distinct: dict[tuple[int, ...], int] = defaultdict(count().__next__)
@@ -163,7 +163,9 @@ def _nodes(outlines: Sequence[Outline]) -> dict[str, Any]:
 
 def _interest(unit: Unit) -> int:
     """The table starts with what splits the graph, and ends with inputs and the like."""
-    return 1 if unit.left_out is None else 0 if unit.left_out.between_count else 2
+    if unit.left_out is None:
+        return 1
+    return 0 if unit.left_out.between_count else 2
 
 
 def _standing(unit: Unit) -> tuple[str, str, str]:

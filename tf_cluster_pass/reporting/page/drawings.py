@@ -34,7 +34,7 @@ def draw_graphs(outlines: Sequence[Outline]) -> list[Drawing]:
     drawings: list[Drawing] = []
     while waiting:
         outline, first_unit, picture = waiting.popleft()
-        boxes = [_box(outline, box, first_unit) for box in picture.boxes]
+        boxes = [_box(box, first_unit) for box in picture.boxes]
         for number, box in enumerate(picture.boxes):
             next_drawing = len(drawings) + 1 + len(waiting)
             if box.kind == "fold" and next_drawing < len(outlines) + _MAX_OPEN_FOLDS:
@@ -51,14 +51,13 @@ def draw_graphs(outlines: Sequence[Outline]) -> list[Drawing]:
     return drawings
 
 
-def _box(outline: Outline, box: Box, first_unit: int) -> Drawing:
-    cluster = outline.units[box.units[0]].cluster if box.kind == "cluster" else None
+def _box(box: Box, first_unit: int) -> Drawing:
     return {
         "kind": box.kind,
         "title": box.title,
         "caption": box.caption,
         "device": box.device,
-        "backend": cluster.backend if cluster is not None and cluster.backend != "none" else "",
+        "backend": box.backend,
         "units": [first_unit + unit for unit in box.units],
     }
 

@@ -14,13 +14,13 @@ from tf_cluster_pass.device_names import parse_device
 from tf_cluster_pass.errors import ClusterPassError, DoesNotFitError, shape_text
 from tf_cluster_pass.placement.devices import find_devices
 from tf_cluster_pass.protos.report_pb2 import DeviceReport, InputReport, Report
+from tf_cluster_pass.reporting.summary import planned_shapes
 from tf_cluster_pass.settings import DeviceSetting, Settings
 from tf_cluster_pass.units import format_size
 
 # Parts of what the device was planned to hold. A deep cut saves retries, so it is tried first; a
 # shallow one may be all that the other devices can take up.
 _CUTS = (0.75, 0.9, 0.99)
-_MAX_INPUTS = 3  # shown
 _SOURCE = "a retry after running out of memory"
 
 _DEVICE = r"/job:[\w-]+/replica:\d+/task:\d+/device:\w+?:\d+"
@@ -45,14 +45,13 @@ class Shortage:
             actual.append(f"{format_size(self.peak_bytes)} in use at most before that")
         if self.real_bytes:
             actual.append(f"the device has {format_size(self.real_bytes)} in all")
-        shapes = ", ".join(f"{i.name} {shape_text(i.shape)}" for i in self.inputs[:_MAX_INPUTS])
+        shapes = f", for {planned_shapes(self.inputs)}" if self.inputs else ""
         return (
             f"{planned.name} ran out of memory while {self.doing}.\n"
             f"  Asked for:  {self.request}\n"
             f"  Planned:    {format_size(planned.peak_bytes)} at most (weights "
             f"{format_size(planned.weight_bytes)}), in a budget of "
-            f"{format_size(planned.capacity_bytes)} from {planned.capacity_source}"
-            f"{shapes and f', for {shapes}'}\n"
+            f"{format_size(planned.capacity_bytes)} from {planned.capacity_source}{shapes}\n"
             f"  Actual:     {'; '.join(actual) or 'the device does not say'}"
         )
 
