@@ -10,21 +10,19 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field, replace
-from os import PathLike
+from dataclasses import dataclass, field
 from typing import Any
 
-from absl import logging
-
 from tf_cluster_pass.config import values
-from tf_cluster_pass.errors import BadInputError, DoesNotFitError
+from tf_cluster_pass.errors import BadInputError
+from tf_cluster_pass.formats.destination import check_output
 from tf_cluster_pass.formats.disk import AnyPath
 from tf_cluster_pass.formats.model import Model, model_of, open_model
-from tf_cluster_pass.formats.write import check_output, write_model
+from tf_cluster_pass.formats.write import write_model
 from tf_cluster_pass.placement.devices import find_devices
 from tf_cluster_pass.protos.report_pb2 import DeviceReport, Report
-from tf_cluster_pass.reporting import outputs
 from tf_cluster_pass.reporting.explain.explain import explain_nodes
+from tf_cluster_pass.reporting.outputs import Outputs, log_warnings
 from tf_cluster_pass.reporting.summary import summary
 from tf_cluster_pass.runtime.bench import Bench, bench as bench_model
 from tf_cluster_pass.runtime.distributed.workers import connect
@@ -102,7 +100,8 @@ def verify(
     model: AnyPath, out: AnyPath, *, tolerance: float | str | None = None, **options: Any
 ) -> Verification:
     """Runs both models on the same inputs. The result has `is_same`, and prints as a table."""
-    with values.about(f"Bad value for {'--' if options.get('spelled_as_flags') else ''}tolerance"):
+    name = "--tolerance" if options.get("spelled_as_flags") else "tolerance"
+    with values.about(f"Bad value for {name}"):
         limit = None if tolerance is None else _tolerance(tolerance)
     return verify_models(model, out, resolve_settings(**options), tolerance=limit)
 
@@ -137,25 +136,18 @@ def _processed(
     seek_largest_batch: bool = False,
 ) -> Iterator[tuple[Model, Report]]:
     """Runs the pass. The Report's files are written after the block, as they may lie in `out`."""
-    files = outputs.Outputs.at({key: options.pop(key, None) for key in outputs.KEYWORDS})
-    sources = [source, options.get("config"), options.get("inputs")]
-    files.check([path for path in sources if isinstance(path, str | PathLike) and path], out)
+    outputs = Outputs.taken_from(options, source, out)
     asked = resolve_settings(**options)
-    settings = replace(asked, details=asked.details or files.need_details)
+    settings = outputs.settings_for(asked)
     with _opened(source) as model:
         connect(settings)
-        try:
+        with outputs.also_if_refused(asked):
             report = process_model(
                 model, settings, apply=apply, seek_largest_batch=seek_largest_batch
             ).report
-        except DoesNotFitError as error:
-            if error.report is not None:
-                _log_warnings(error.report)
-                files.write(error.report, keep_details=asked.details)
-            raise
-        _log_warnings(report)
+        log_warnings(report)
         yield model, report
-    files.write(report, keep_details=asked.details)
+    outputs.write(report, asked)
 
 
 def _tolerance(value: float | str) -> float:
@@ -167,8 +159,3 @@ def _tolerance(value: float | str) -> float:
 
 def _opened(source: AnyPath | GraphDef) -> AbstractContextManager[Model]:
     return nullcontext(model_of(source)) if isinstance(source, GraphDef) else open_model(source)
-
-
-def _log_warnings(report: Report) -> None:
-    for warning in report.warnings:
-        logging.warning("%s", warning)

@@ -1,5 +1,8 @@
 """Placement and the memory check in the live pass."""
 
+import functools
+import json
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -220,3 +223,35 @@ def test_a_graph_on_workers_of_unknown_size_is_only_clustered(g):
     )
     assert not settings.memory_check and not is_movable.any()
     assert "not placed" in warnings[0]
+
+
+def test_the_files_show_the_largest_graph_or_one_that_does_not_fit(tmp_path, monkeypatch):
+    def chain(length):
+        call(lambda x: functools.reduce(lambda y, _: tf.sin(y) * x, range(length), x))
+        return tcp.reports()[-1].model
+
+    def shown():
+        model = json.loads((tmp_path / "r.json").read_text())["model"]
+        assert json.dumps(model).replace("<", "\\u003c") in (tmp_path / "r.html").read_text()
+        return model
+
+    monkeypatch.chdir(tmp_path)
+    with tcp.enable(report="r.json", html="r.html", devices=TOO_SMALL):
+        monkeypatch.chdir("/")
+        _, largest, _ = map(chain, (5, 30, 6))
+        assert shown() == largest
+        call(frozen)
+        assert shown() == tcp.reports()[-1].model != largest
+    assert not any(graph.nodes for report in tcp.reports() for graph in report.graphs)
+
+
+def test_a_file_that_cannot_be_written_does_not_stop_the_pass(tmp_path, caplog):
+    with pytest.raises(tcp.BadInputError, match="is a folder"):
+        tcp.enable(html=tmp_path)
+    assert not tcp.is_enabled()
+    (tmp_path / "file").touch()
+    with tcp.enable(html=tmp_path / "file/r.html"):
+        _, nodes = call(lambda x: tf.cos(tf.sin(x)) * x)
+    assert tags_of(nodes)
+    (warning,) = warnings_in(caplog)
+    assert "r.html" in warning

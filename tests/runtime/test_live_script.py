@@ -62,7 +62,8 @@ def test_a_missing_target_is_bad_input(tmp_path, target):
 def test_a_script_gets_the_pass_and_can_still_configure_tensorflow(tmp_path):
     (tmp_path / "config.pbtxt").write_text('pins { pattern: "*" device: "CPU:1" }')
     script = """
-        import importlib.util, os
+        import importlib.util, os, sys
+        assert "tensorflow" not in sys.modules
         assert importlib.util.find_spec("tensorflow")
         os.environ["NGRAPH_TF_LOG_PLACEMENT"] = "1"
         os.chdir("/")
@@ -82,10 +83,11 @@ def test_a_script_gets_the_pass_and_can_still_configure_tensorflow(tmp_path):
         assert devices == ["CPU:1"] * 4, devices
     """
     (tmp_path / "train.py").write_text(textwrap.dedent(script))
-    done = tcp_run("--config", "config.pbtxt", "train.py", cwd=tmp_path)
+    done = tcp_run("--config", "config.pbtxt", "--dot", "plan.dot", "train.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     (block,) = parse_blocks(done.stdout)
     assert block["sizes"] == [("0", "4")]
+    assert "CPU:1" in (tmp_path / "plan.dot").read_text()
 
 
 def test_importing_changes_nothing_and_enabling_does_not_start_the_runtime():

@@ -5,10 +5,13 @@ import shutil
 import numpy as np
 import pytest
 import tensorflow as tf
+from google.protobuf import json_format
 
 import tf_cluster_pass as tcp
 from tests.support import running
 from tests.support.running import homes, tf1
+from tf_cluster_pass.protos.report_pb2 import Report
+from tf_cluster_pass.runtime.offloading import engines
 
 X = running.batch(64)
 Y = running.stack_output(X, running.kernels(4, 64))
@@ -199,3 +202,50 @@ def test_what_is_not_a_loadable_model_is_refused(g, tmp_path):
         tcp.load(tmp_path / "graph.pb")
     with pytest.raises(tcp.BadInputError, match=r"Expected a model from tcp\.load"):
         tcp.report_of(tf.Module())
+    with pytest.raises(tcp.BadInputError, match=r"expected a tf\.saved_model\.LoadOptions"):
+        tcp.load(tmp_path, options={"batch_size": 8})
+
+
+def test_load_writes_the_files_of_plan_also_when_it_does_not_fit(stack, split, tmp_path):
+    def files(name):
+        return {key: tmp_path / name / key for key in ("report", "html", "dot")}
+
+    tcp.plan(stack, **TWO_CPUS, **files("plan"))
+    model = tcp.load(stack, **TWO_CPUS, **files("load"))
+    assert files("load")["dot"].read_text() == files("plan")["dot"].read_text()
+    assert tcp.report_of(model) == json_format.Parse(files("load")["report"].read_text(), Report())
+    assert not any(graph.nodes for graph in tcp.report_of(model).graphs)
+
+    tcp.load(split, **files("stored"))
+    assert "CPU:1" in files("stored")["html"].read_text()
+    with pytest.raises(tcp.DoesNotFitError):
+        tcp.load(stack, devices={"CPU:0": "20KiB"}, **files("refused"))
+    assert "Partitioning failed" in files("refused")["html"].read_text()
+    with pytest.raises(tcp.BadInputError, match="never changed"):
+        tcp.load(stack, report=stack / "saved_model.pb")
+
+
+def clusters_in(report):
+    return [(c.id, c.backend, sorted(c.nodes)) for graph in report.graphs for c in graph.clusters]
+
+
+@pytest.mark.parametrize("backends", [["call", "xla"], ["none", "xla"]])
+def test_the_report_of_a_stored_model_has_its_engines_and_tunes_nothing(
+    stack, tmp_path, monkeypatch, backends
+):
+    def choose(plan, model):
+        for cluster in plan.clusters:
+            cluster.backend = backends[cluster.id % 2]
+
+    monkeypatch.setattr(engines, "tune", choose)
+    written = tcp.rewrite(stack, tmp_path / "out", backend="auto", **running.TWO_CPUS, pins=PINS)
+    monkeypatch.setattr(engines, "tune", lambda *_, **__: pytest.fail("it was tuned again"))
+    report = tcp.report_of(tcp.load(tmp_path / "out"))
+    assert clusters_in(report) == clusters_in(written)
+    assert {backend for _, backend, _ in clusters_in(report)} == set(backends)
+    assert not any("other clustering options" in warning for warning in report.warnings)
+
+
+def test_a_report_that_cannot_show_the_stored_clusters_says_so(stack, tmp_path):
+    tcp.rewrite(stack, tmp_path / "out", disabled_ops="Tanh")
+    assert "other clustering options" in tcp.report_of(tcp.load(tmp_path / "out")).warnings[-1]

@@ -22,6 +22,7 @@ ROOT = Path(__file__).parents[2]
 def fresh_state(monkeypatch):
     """Import it into a test module. Each test then starts and ends as a new process would."""
     monkeypatch.setattr(live, "_is_on", None)
+    monkeypatch.setattr(live, "_files", live._NO_FILES)
     monkeypatch.setattr(live, "_reports", deque(maxlen=live.MAX_REPORTS))
     monkeypatch.setattr(ngraph, "_chosen", {})
     monkeypatch.setattr(ngraph, "_live_options", {})

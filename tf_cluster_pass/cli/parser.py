@@ -30,14 +30,15 @@ _COMMANDS = {
     "bench": ("MODEL", "time each back end beside stock TensorFlow"),
 }
 # Every command takes every option, as in Python. Its help lists only those that matter to it.
-_ALL = {option.keyword for option in OPTIONS}
+_ALL = {option.keyword for option in OPTIONS} - {"oom_retries"}  # only tcp.load retries
+_CALLERS = {"feeds", "fetches"}
 _LIVE = {"strict", "data_functions"}
 _WORKERS = {"cluster", "worker_timeout_seconds"}
 _LISTED_OPTIONS = {
-    "verify": {"feeds", "fetches", "input_shapes", "batch_size", "inputs", *_WORKERS},
+    "verify": {*_CALLERS, "input_shapes", "batch_size", "inputs", "reduced_precision", *_WORKERS},
     "devices": {"devices", "headroom", *_WORKERS},
     "worker": {"cluster"},
-    "run": _ALL - {"feeds", "fetches"},
+    "run": _ALL - _CALLERS - _WORKERS - {"clear_devices"},
 }
 _MODEL_HELP = "a SavedModel, a GraphDef or MetaGraphDef (binary or text), or a .keras or .h5 file"
 _EPILOG = f"""\
@@ -112,8 +113,8 @@ def _command_parser(command: str) -> _Parser:
     )
     _add_arguments(parser, command)
     parser.add_argument("--config", metavar="FILE", help="a Config, as a text proto or JSON")
-    if command in ("plan", "rewrite", "explain"):
-        _add_outputs(parser)
+    if command in ("plan", "rewrite", "explain", "run"):
+        _add_outputs(parser, "The largest graph's report" if command == "run" else "The report")
     _add_options(parser, _LISTED_OPTIONS.get(command, _ALL - _LIVE))
     return parser
 
@@ -132,13 +133,9 @@ def _add_arguments(parser: _Parser, command: str) -> None:
         add("node", metavar="NODE", help="a node's name, or NAME@GRAPH for one in a given graph")
         add("other", metavar="NODE", nargs="?", help="a second node")
     elif command == "run":
-        add(
-            "script",
-            metavar="SCRIPT.py",
-            nargs=argparse.REMAINDER,
-            help="a script, and its arguments",
-        )
-        add("-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments")
+        rest = argparse.REMAINDER
+        add("script", metavar="SCRIPT.py", nargs=rest, help="a script, and its arguments")
+        add("-m", dest="module", nargs=rest, help="a module, and its arguments")
     elif command == "worker":
         add(
             "--task", "--task-index", metavar="[JOB:]N", help="its place in the cluster (default 0)"
@@ -153,8 +150,8 @@ def _add_arguments(parser: _Parser, command: str) -> None:
         add("--memory", metavar="SIZE", help="a cap on the memory for tensors, such as 512MiB")
 
 
-def _add_outputs(parser: _Parser) -> None:
-    add = parser.add_argument_group("The report, also when the model does not fit").add_argument
+def _add_outputs(parser: _Parser, subject: str) -> None:
+    add = parser.add_argument_group(f"{subject}, also when the model does not fit").add_argument
     add("--report", metavar="FILE.json", help="write it as JSON")
     add("--html", metavar="FILE", help="write it as one self-contained page")
     add("--dot", metavar="FILE", help="write the clusters as a Graphviz graph")

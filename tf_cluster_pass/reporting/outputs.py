@@ -1,22 +1,33 @@
-"""The files that a Report can be written to: --report, --html, --dot and --tensorboard."""
+"""Where a Report goes: its warnings to the log, and itself to the files that a caller names.
+
+The pictures need every node and edge. So a pass that draws runs with `details`, and unless the
+caller asked for those too, they leave the Report again once the pictures are written. Importing
+this module does not import TensorFlow, which `run` leaves to its script.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
+
+from absl import logging
 
 from tf_cluster_pass import progress
-from tf_cluster_pass.errors import BadInputError
+from tf_cluster_pass.config.environment import CONFIG_VARIABLE
+from tf_cluster_pass.errors import BadInputError, DoesNotFitError
 from tf_cluster_pass.formats.atomic import write_file
+from tf_cluster_pass.formats.destination import check_apart
 from tf_cluster_pass.formats.disk import AnyPath, as_path
 from tf_cluster_pass.formats.report import write_report
-from tf_cluster_pass.formats.write import check_apart
 from tf_cluster_pass.protos.report_pb2 import Report
 from tf_cluster_pass.reporting.dot import render_dot
 from tf_cluster_pass.reporting.page.render import render_page
 from tf_cluster_pass.reporting.tensorboard import EVENT_FILE, render_events
+from tf_cluster_pass.settings import Settings
 
 _PICTURES: dict[str, Callable[[Report], bytes]] = {
     "html": lambda report: render_page(report).encode(),
@@ -31,51 +42,86 @@ class Outputs:
     files: dict[str, Path]  # by keyword
 
     @classmethod
-    def at(cls, paths: dict[str, AnyPath | None]) -> Outputs:
+    def taken_from(
+        cls, options: dict[str, Any], model: object = None, out: AnyPath | None = None
+    ) -> Outputs:
+        """Removes the keywords that name files from a call's options, and checks their paths."""
         files = {
             keyword: as_path(path, f"the {keyword} output")
-            for keyword, path in paths.items()
-            if path is not None
+            for keyword in KEYWORDS
+            if (path := options.pop(keyword, None)) is not None
         }
         if "tensorboard" in files:
             files["tensorboard"] /= EVENT_FILE
+        config = options.get("config") or os.environ.get(CONFIG_VARIABLE, "").strip()
+        given = (model, config, options.get("inputs"))
+        _check(files, [path for path in given if isinstance(path, str | os.PathLike) and path], out)
         return cls(files)
 
-    @property
-    def need_details(self) -> bool:
-        return not self.files.keys().isdisjoint(_PICTURES)
+    def absolute(self) -> Outputs:
+        """The same files, wherever the program's working folder is by then."""
+        return Outputs({keyword: path.absolute() for keyword, path in self.files.items()})
 
-    def check(self, inputs: Sequence[AnyPath], out: AnyPath | None) -> None:
-        """Refuses a file that would replace an input, the rewritten model or another output."""
-        taken = {}
-        if out is not None:
-            folder = as_path(out, "the output")
-            parts = ("", "saved_model.pb", "saved_model.pbtxt", "fingerprint.pb")
-            taken = {os.path.realpath(folder / part): "the rewritten model" for part in parts}
-        for keyword, path in self.files.items():
-            for source in inputs:
-                check_apart(source, path)
-            if os.path.isdir(path):
-                raise BadInputError(
-                    f'The {keyword} output "{path}" is a folder.', hint="name a file in it."
-                )
-            real = os.path.realpath(path)
-            if real in taken:
-                raise BadInputError(
-                    f'The {keyword} output "{path}" would replace {taken[real]}.',
-                    hint="give each output a path of its own.",
-                )
-            taken[real] = f"the {keyword} output"
+    def settings_for(self, asked: Settings) -> Settings:
+        """What the pass has to run with, for its Report to serve these files."""
+        return replace(asked, details=True) if self._has_pictures else asked
 
-    def write(self, report: Report, *, keep_details: bool) -> None:
-        """Without `keep_details`, drops from `report` the details that only the pictures needed."""
+    @contextmanager
+    def also_if_refused(self, asked: Settings) -> Iterator[None]:
+        """A model that does not fit needs its Report most."""
+        try:
+            yield
+        except DoesNotFitError as error:
+            if error.report is not None:
+                log_warnings(error.report)
+                self.write(error.report, asked)
+            raise
+
+    def write(self, report: Report, asked: Settings) -> None:
+        """Leaves the Report trimmed."""
         for keyword, render in _PICTURES.items():
             if keyword in self.files:
                 with progress.stage(f"Drawing {self.files[keyword]}"):
                     write_file(self.files[keyword], render(report))
-        if self.need_details and not keep_details:
-            for graph in report.graphs:
-                del graph.nodes[:], graph.edges[:]
+        self.trim(report, asked)
         if "report" in self.files:
             with progress.stage("Writing the report"):
                 write_report(report, self.files["report"])
+
+    def trim(self, report: Report, asked: Settings) -> None:
+        """Drops the details that only the pictures needed."""
+        if self._has_pictures and not asked.details:
+            for graph in report.graphs:
+                del graph.nodes[:], graph.edges[:]
+
+    @property
+    def _has_pictures(self) -> bool:
+        return not self.files.keys().isdisjoint(_PICTURES)
+
+
+def log_warnings(report: Report) -> None:
+    for warning in report.warnings:
+        logging.warning("%s", warning)
+
+
+def _check(files: dict[str, Path], inputs: Sequence[AnyPath], out: AnyPath | None) -> None:
+    """Refuses a file that would replace an input, the rewritten model or another output."""
+    taken = {}
+    if out is not None:
+        folder = as_path(out, "the output")
+        parts = ("", "saved_model.pb", "saved_model.pbtxt", "fingerprint.pb")
+        taken = {os.path.realpath(folder / part): "the rewritten model" for part in parts}
+    for keyword, path in files.items():
+        for source in inputs:
+            check_apart(source, path)
+        if os.path.isdir(path):
+            raise BadInputError(
+                f'The {keyword} output "{path}" is a folder.', hint="name a file in it."
+            )
+        real = os.path.realpath(path)
+        if real in taken:
+            raise BadInputError(
+                f'The {keyword} output "{path}" would replace {taken[real]}.',
+                hint="give each output a path of its own.",
+            )
+        taken[real] = f"the {keyword} output"

@@ -7,13 +7,14 @@ and each other one under its name. All this is only to look at: it holds no weig
 from __future__ import annotations
 
 import uuid
-
-import tensorflow as tf
+from typing import TYPE_CHECKING
 
 from tf_cluster_pass.device_names import parse_device
 from tf_cluster_pass.protos.report_pb2 import GraphReport, Report
 from tf_cluster_pass.reporting.outline import by_work, producer_of
-from tf_cluster_pass.tf_internals import Event, GraphDef
+
+if TYPE_CHECKING:
+    from tf_cluster_pass.tf_internals import GraphDef
 
 EVENT_FILE = "events.out.tfevents.0.tf-cluster-pass"  # TensorBoard looks for "tfevents"
 _OTHERS = "other_graphs"
@@ -21,6 +22,10 @@ _OTHERS = "other_graphs"
 
 def render_events(report: Report) -> bytes:
     """The contents of an event file that holds the graph."""
+    import tensorflow as tf
+
+    from tf_cluster_pass.tf_internals import Event, GraphDef
+
     graph_def = GraphDef()
     for place, graph in enumerate(by_work(report)):
         _add_graph(graph_def, graph, scope=f"{_OTHERS}/{graph.name}/" if place else "")

@@ -11,10 +11,10 @@ import importlib
 import os
 import threading
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -24,7 +24,9 @@ from absl import logging
 from tf_cluster_pass.backends.registry import engines_for
 from tf_cluster_pass.errors import BadInputError, DoesNotFitError
 from tf_cluster_pass.formats.config_file import read_config
+from tf_cluster_pass.reporting.outputs import Outputs
 from tf_cluster_pass.runtime import ngraph
+from tf_cluster_pass.runtime.grappler.live_files import LiveFiles
 from tf_cluster_pass.runtime.grappler.live_pause import is_paused, paused
 from tf_cluster_pass.runtime.grappler.native import UnavailableError
 from tf_cluster_pass.runtime.grappler.plugin import Item, Plugin
@@ -37,8 +39,10 @@ if TYPE_CHECKING:
 MAX_REPORTS = 32
 
 _NGRAPH_OPTIMIZERS = ("ngraph-optimizer", "ovtf-optimizer")
+_NO_FILES = LiveFiles(Outputs({}))
 
 _is_on: bool | None = None  # None until the user has said
+_files = _NO_FILES
 _reports: deque[Report] = deque(maxlen=MAX_REPORTS)
 _registering = threading.Lock()
 _seen: WeakKeyDictionary[object, dict[int, object]] = WeakKeyDictionary()  # by runtime
@@ -50,32 +54,32 @@ class _Restore(AbstractContextManager[None]):
 
     was_on: bool | None
     options: Mapping[str, Any]
+    files: LiveFiles
 
     def __enter__(self) -> None:
         return None
 
     def __exit__(self, *exception: object) -> None:
-        _set_state(self.was_on, self.options)
+        _set_state(self.was_on, self.options, self.files)
 
 
 def enable(config: Any = None, **options: Any) -> AbstractContextManager[None]:
     """Runs the pass on each graph that TensorFlow runs for the first time from now on.
 
-    It takes the keywords of `rewrite`, and replaces those of an earlier call. As
+    It takes the keywords of `plan`, and replaces those of an earlier call. As
     `with enable(...):` it lasts until the end of the block. It holds for every thread.
     """
-    restore = _Restore(_is_on, ngraph.live_options())
-    options = lasting_options(config, **options)
-    engines_for(ngraph.resolve_settings(**options).backend)
+    restore = _Restore(_is_on, ngraph.live_options(), _files)
+    switch_on = prepare({"config": config, **options})
     # Now, so that the user's first call does not wait for it.
     importlib.import_module("tf_cluster_pass.runtime.grappler.live_graph")
-    switch_on(options)
+    switch_on()
     return restore
 
 
 def disable() -> None:
     """Leaves new graphs alone. Those that have already run keep what the pass did to them."""
-    _set_state(False, {})
+    _set_state(False, {}, _NO_FILES)
 
 
 def is_enabled() -> bool:
@@ -112,29 +116,36 @@ def update_config(config: ConfigProto) -> ConfigProto:
     return config
 
 
-def lasting_options(config: Any = None, **options: Any) -> dict[str, Any]:
+def prepare(options: dict[str, Any], script: str | None = None) -> Callable[[], None]:
+    """Reads the options now. The result switches the pass on, and only that imports TensorFlow."""
+    outputs = Outputs.taken_from(options, script).absolute()
+    return partial(_switch_on, _lasting(options), outputs)
+
+
+def _lasting(options: dict[str, Any]) -> dict[str, Any]:
     """The options, checked, and in a form that holds when the program's folder or files change."""
-    settings = ngraph.resolve_settings(config, **options)
-    is_file = isinstance(config, str | os.PathLike)
-    options["config"] = read_config(Path(config).expanduser()) if is_file else config
+    settings, lasting = ngraph.resolve_settings(**options), dict(options)
+    if isinstance(config := options.get("config"), str | os.PathLike):
+        lasting["config"] = read_config(Path(config).expanduser())
     for keyword in ("dump_dir", "cache_dir"):
         if options.get(keyword) is not None:
-            options[keyword] = getattr(settings, keyword).absolute()
+            lasting[keyword] = getattr(settings, keyword).absolute()
     if options.get("inputs") is not None:
-        options["inputs"] = settings.inputs
-    return options
+        lasting["inputs"] = settings.inputs
+    return lasting
 
 
-def switch_on(options: Mapping[str, Any]) -> None:
+def _switch_on(options: Mapping[str, Any], outputs: Outputs) -> None:
+    engines_for(ngraph.resolve_settings(**options).backend)  # raises for one that is missing
     with _registering:
         is_registered = _register()
-    _set_state(is_registered, options if is_registered else {})
+    _set_state(is_registered, options if is_registered else {}, LiveFiles(outputs))
 
 
-def _set_state(is_on: bool | None, options: Mapping[str, Any]) -> None:
-    global _is_on
+def _set_state(is_on: bool | None, options: Mapping[str, Any], files: LiveFiles) -> None:
+    global _is_on, _files
     ngraph.set_live_options(options)
-    _is_on = is_on
+    _is_on, _files = is_on, files
 
 
 @cache  # a second registration would abort the process
@@ -172,15 +183,15 @@ def _rewrite(item: Item) -> bytes | None:
         return None
     if settings.disable or (item.is_data_function and not settings.data_functions):
         return None
-    is_new = _is_new(item, settings)
-    if not is_new:
-        settings = replace(settings, log_placement=False, dump_graphs=False, dump_clusters=False)
+    is_new, files = _is_new(item, settings), _files
+    quiet = replace(settings, log_placement=False, dump_graphs=False, dump_clusters=False)
+    chosen = files.outputs.settings_for(settings) if is_new else quiet
     try:
         with paused():
-            result = live_graph.process(item, settings, _warn_once)
+            result = live_graph.process(item, chosen, _warn_once)
     except DoesNotFitError as error:
         if is_new and error.report is not None:
-            _reports.append(error.report)
+            _publish(error.report, settings, files)
         if settings.strict:
             return live_graph.refuse(item, str(error))
         if is_new:
@@ -189,8 +200,13 @@ def _rewrite(item: Item) -> bytes | None:
     if result is None:
         return None
     if is_new:
-        _reports.append(result.report)
+        _publish(result.report, settings, files)
     return result.graph
+
+
+def _publish(report: Report, settings: Settings, files: LiveFiles) -> None:
+    files.offer(report, settings)
+    _reports.append(report)
 
 
 def _is_new(item: Item, settings: Settings) -> bool:

@@ -48,7 +48,7 @@ def plan_for(
     if not devices or not set(unlisted) <= set(measurable):
         warn(
             "The memory of some devices that this program uses is not known, so its graphs are "
-            "clustered but not placed. Give each device a size with devices=."
+            "clustered but not placed. Give each device a size with --device (devices= in Python)."
         )
         return replace(settings, memory_check=False), nothing
     for name in unlisted:

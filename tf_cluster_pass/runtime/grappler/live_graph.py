@@ -19,6 +19,7 @@ from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.calls import has_flag
 from tf_cluster_pass.graph.read import read_graph
 from tf_cluster_pass.graph.view import Graph, Tensor
+from tf_cluster_pass.planning import DEADNESS_WARNING
 from tf_cluster_pass.protos.report_pb2 import Report
 from tf_cluster_pass.rewriting.failing import make_fail
 from tf_cluster_pass.rewriting.loosen import devices_loosened
@@ -31,10 +32,6 @@ from tf_cluster_pass.tf_internals import GraphDef, MetaGraphDef
 Value = TypeVar("Value")
 
 _CLUSTER_FUNCTION = re.compile(r"cluster_\d+_x[0-9a-f]{16}")  # a loader adds to both ends
-_UNSAFE = (
-    "The deadness check is off (NGRAPH_TF_DISABLE_DEADNESS_CHECK or deadness_check). That is "
-    "unsafe: a cluster may then hold both branches of a condition."
-)
 
 
 class Rewritten(NamedTuple):
@@ -46,11 +43,12 @@ def process(item: Item, settings: Settings, warn: Callable[[str], None]) -> Rewr
     """None for a graph that is best left as it is. `warn` gets what concerns the whole program."""
     meta_graph = MetaGraphDef()
     meta_graph.graph_def.ParseFromString(item.graph)
+    # The pipeline makes a view of its own, once this one has shown which devices to loosen.
     graph = read_graph(meta_graph.graph_def)
     if _is_finished_cluster(item, graph):
         return None
     if not settings.deadness_check:
-        warn(_UNSAFE)
+        warn(DEADNESS_WARNING)
     fed = _fed_nodes(item, graph)
     settings = _with_interface(settings, item, graph, fed)
     settings, is_movable = live_devices.plan_for(settings, graph, item.devices, fed, warn)
@@ -115,8 +113,12 @@ def _of_inputs(by_name: Mapping[str, Value], graph: Graph, fed: list[int]) -> di
     for node in fed if by_name else ():
         if given := graph.nodes[node].attr.get("_user_specified_name"):
             nodes.setdefault(given.s.decode(errors="replace"), graph.names[node])
-    parts = ((*name.partition(":"), value) for name, value in by_name.items())
-    return {f"{nodes[node]}{colon}{slot}": v for node, colon, slot, v in parts if node in nodes}
+    chosen = {}
+    for name, value in by_name.items():
+        parameter, colon, slot = name.partition(":")
+        if parameter in nodes:
+            chosen[nodes[parameter] + colon + slot] = value
+    return chosen
 
 
 def _node_name(tensor: str) -> str:

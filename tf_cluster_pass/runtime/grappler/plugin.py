@@ -159,7 +159,7 @@ class Plugin:
         elif isinstance(error, ClusterPassError):
             reason = str(error)
         else:
-            reason = f"It failed with {type(error).__name__}: {error}"
+            reason = f"It failed with {type(error).__name__}: {error}\nTry: report this as a bug."
         name = self._grappler.name_of(item)
         subject = "the graph of a Session" if name == _SESSION_GRAPH else ascii(name)
         logging.warning("tf-cluster-pass left %s as it was. %s", subject, reason)

@@ -12,26 +12,28 @@ import pkgutil
 import runpy
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any
 
-from tf_cluster_pass.errors import BadInputError
+from tf_cluster_pass.errors import BadInputError, ClusterPassError
 from tf_cluster_pass.formats.disk import explained
 from tf_cluster_pass.runtime.grappler import live
+from tf_cluster_pass.text import printable_lines
 
 _TENSORFLOW = "tensorflow"
 
 
 def run_script(target: str, args: Sequence[str], *, is_module: bool, **keywords: Any) -> int:
     """Returns the exit status. Like `python`, it takes over __main__, sys.argv and sys.path[0]."""
-    options = live.lasting_options(**keywords)
+    switch_on = live.prepare(keywords, target if os.path.isfile(target) else None)
     run = _module_runner(target) if is_module else _path_runner(target)
     if _TENSORFLOW in sys.modules:
-        live.switch_on(options)
+        switch_on()
     else:
-        sys.meta_path.insert(0, _ImportWatcher(lambda: live.switch_on(options)))
+        sys.meta_path.insert(0, _ImportWatcher(partial(_switch_on_or_exit, switch_on)))
     sys.argv = [target, *args]
     # It stays for good: threads, exit handlers and pickle look for it after the script's end.
     sys.modules["__main__"] = ModuleType("__main__")
@@ -47,6 +49,15 @@ def run_script(target: str, args: Sequence[str], *, is_module: bool, **keywords:
         sys.excepthook(type(error), error, error.__traceback__)
         return 130 if isinstance(error, KeyboardInterrupt) else 1
     return 0
+
+
+def _switch_on_or_exit(switch_on: Callable[[], None]) -> None:
+    """This runs inside the script's import, but a bad flag is not the script's fault."""
+    try:
+        switch_on()
+    except ClusterPassError as error:
+        print(printable_lines(str(error)), file=sys.stderr)
+        raise SystemExit(error.exit_status) from None
 
 
 def _module_runner(name: str) -> Callable[[], object]:

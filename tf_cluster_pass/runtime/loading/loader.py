@@ -14,6 +14,7 @@ from tf_cluster_pass.errors import BadInputError, UnsupportedGraphError
 from tf_cluster_pass.formats.disk import AnyPath
 from tf_cluster_pass.formats.model import Model, open_model
 from tf_cluster_pass.protos.report_pb2 import Report
+from tf_cluster_pass.reporting.outputs import Outputs
 from tf_cluster_pass.rewriting import rehearsal
 from tf_cluster_pass.runtime.distributed import workers
 from tf_cluster_pass.runtime.loading.layout import Layout
@@ -34,22 +35,26 @@ _CLUSTERING_OPTIONS = frozenset({
 })  # fmt: skip
 
 
-def load(
-    path: AnyPath, tags: Any = None, options: Any = None, *, config: Any = None, **keywords: Any
-) -> Any:
+def load(path: AnyPath, tags: Any = None, options: Any = None, **keywords: Any) -> Any:
     """Loads a SavedModel or a Keras file with each variable and each op on its planned device.
 
     A rewritten model keeps its plan. Any other is planned now, for the given or visible devices.
-    `tags`, `options` and the result are those of `tf.saved_model.load`.
+    `tags`, `options` and the result are those of `tf.saved_model.load`. The other keywords are
+    those of `plan`.
     """
-    settings = resolve_settings(config, **keywords)
-    given = [device.name for device in settings.devices]
-    visible.start_cpus(visible.cpus_needed(given))
-    with ExitStack() as files, tf.init_scope():
+    _check_load_options(options)
+    outputs = Outputs.taken_from(keywords, path)
+    asked = resolve_settings(**keywords)
+    settings = outputs.settings_for(asked)
+    visible.start_cpus(visible.cpus_needed(device.name for device in settings.devices))
+    with ExitStack() as files, tf.init_scope(), outputs.also_if_refused(asked):
         source = files.enter_context(open_model(path))
         _keep_one_meta_graph(source, tags)
         layout = _first_layout(source, settings, _asked_for(settings, keywords))
-        return Supervisor(source, settings, options, files.pop_all()).load(layout)
+        loaded = Supervisor(source, settings, options, files.pop_all()).load(layout)
+    if outputs.files:
+        outputs.write(report_of(loaded), asked)
+    return loaded
 
 
 def report_of(loaded: Any) -> Report:
@@ -63,7 +68,17 @@ def report_of(loaded: Any) -> Report:
     return supervisor.layout.report
 
 
+def _check_load_options(options: object) -> None:
+    if options is not None and not isinstance(options, tf.saved_model.LoadOptions):
+        raise BadInputError(
+            "Bad value for options: expected a tf.saved_model.LoadOptions, got a value of type "
+            f"{type(options).__name__}.",
+            hint="give the options of the pass as keywords, as in tcp.load(path, batch_size=8).",
+        )
+
+
 def _asked_for(settings: Settings, keywords: dict[str, Any]) -> set[str]:
+    """The options that call for a new plan: a keyword does even with its default value."""
     defaults = Settings()
     names = _PLACEMENT_OPTIONS | _CLUSTERING_OPTIONS
     return {
@@ -86,10 +101,10 @@ def _first_layout(source: Model, settings: Settings, asked: set[str]) -> Layout:
     elif is_rewritten and (missing := _missing(stored)):
         logging.warning(
             '"%s" was planned for devices that are not here (%s), so it is planned anew for those '
-            "that are. %s",
+            "that are. To keep its plan, %s",
             source.path,
             ", ".join(missing),
-            f"To keep its plan, {_how_to_get(missing[0])}",
+            _how_to_get(missing[0]),
         )
     elif is_rewritten:
         return Layout.reclustered(source, settings) if asked else Layout.stored(source, settings)
