@@ -76,9 +76,9 @@ from tf_cluster_pass.cli import commands, main
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 os.setpgid(0, 0)
 signal.signal(signal.SIGINT, signal.default_int_handler)
-def command(**flags):
+def command(name, flags):
     {statement}
-commands.OFFLINE["devices"] = command
+commands.offline = command
 sys.exit(main(["devices"]))
 """
     )

@@ -14,7 +14,8 @@ import pytest
 import tf_cluster_pass as tcp
 from tests.support import running
 from tests.support.cluster_client import CAP_MIB, LAYERS, WIDTH, WORKERS, listening_hosts
-from tf_cluster_pass.runtime.distributed import workers
+from tests.support.live import run_code
+from tf_cluster_pass.runtime.distributed import server
 from tf_cluster_pass.settings import Settings
 
 pytestmark = pytest.mark.skipif(
@@ -168,7 +169,7 @@ def test_a_worker_refuses_what_it_cannot_serve():
             ({"address": free_address(), "memory": 5}, "at least 1 MiB"),
         ]:
             with pytest.raises(tcp.BadInputError, match=message):
-                workers.serve(settings, **options)
+                server.serve(settings, **options)
 
 
 def test_the_example_runs():
@@ -177,3 +178,15 @@ def test_the_example_runs():
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("layers are on /job:worker") == 2
     assert "The output is the same" in result.stdout
+
+
+def test_a_capped_worker_gives_each_weight_only_its_own_size():
+    done = run_code("""
+        import tensorflow as tf
+        from tf_cluster_pass.runtime.distributed.worker_memory import cap_memory
+
+        cap_memory(32 * 2**20)
+        weights = [tf.raw_ops.Empty(shape=[17, 2**18], dtype=tf.uint8) for _ in range(5)]
+        print(tf.config.experimental.get_memory_info("CPU:0")["current"] / 2**20)
+    """)
+    assert float(done.stdout) == pytest.approx(5 * 4.25, abs=0.1), done.stderr

@@ -51,7 +51,7 @@ def _run(argv: Sequence[str] | None) -> int:
 
 def _guarded(command: str, arguments: dict[str, object]) -> int:
     try:
-        return commands.OFFLINE[command](**arguments)
+        return commands.offline(command, arguments)
     except (ClusterPassError, BrokenPipeError):
         raise
     except MemoryError:

@@ -6,6 +6,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
+import tf_cluster_pass as tcp
 from tf_cluster_pass import progress
 from tf_cluster_pass.cli.terminal import show
 from tf_cluster_pass.config import values
@@ -21,71 +22,11 @@ DIFFERENT = 1
 _OUTPUT_FLAGS = ("out", "report", "html", "dot", "tensorboard")
 
 
-def plan(**flags: Any) -> int:
-    _start_tensorflow()
-    from tf_cluster_pass import api
-
-    show(summary(api.plan(**flags, spelled_as_flags=True)))
-    return DONE
-
-
-def rewrite(**flags: Any) -> int:
-    _start_tensorflow()
-    from tf_cluster_pass import api
-
-    show(summary(api.rewrite(**flags, spelled_as_flags=True), splits=False))
-    show(printable(f"Wrote {', '.join(flags[name] for name in _OUTPUT_FLAGS if flags[name])}"))
-    return DONE
-
-
-def verify(**flags: Any) -> int:
-    _start_tensorflow()
-    from tf_cluster_pass import api
-
-    result = api.verify(**flags, spelled_as_flags=True)
-    show(str(result))
-    return DONE if result.is_same else DIFFERENT
-
-
-def explain(**flags: Any) -> int:
-    _start_tensorflow()
-    from tf_cluster_pass import api
-
-    try:
-        show(api.explain(**flags, spelled_as_flags=True))
-    except DoesNotFitError as error:
-        if error.report is not None:
-            show(api.explain(error.report, flags["node"], flags["other"]))
-        raise
-    return DONE
-
-
-def devices(**flags: Any) -> int:
-    _start_tensorflow()
-    from tf_cluster_pass import api
-
-    show(device_list(api.devices(**flags, spelled_as_flags=True)))
-    return DONE
-
-
-def bench(**flags: Any) -> int:
-    _start_tensorflow()
-    from tf_cluster_pass import api
-
-    show(str(api.bench(**flags, spelled_as_flags=True)))
-    return DONE
-
-
-def worker(task: str | None, address: str | None, memory: str | None, **flags: Any) -> int:
-    from tf_cluster_pass.runtime.distributed import (
-        workers,  # it caps the allocator before TensorFlow starts
-    )
-
-    with values.about("Bad value for --memory"):
-        cap = None if memory is None else parse_size(memory)
-    settings = resolve_settings(**flags, spelled_as_flags=True)
-    workers.serve(settings, task=task, address=address, memory=cap)
-    return DONE
+def offline(command: str, flags: dict[str, Any]) -> int:
+    """Runs any command but `run`."""
+    with progress.stage("Starting TensorFlow"):
+        importlib.import_module("tensorflow")
+    return _OFFLINE[command](**flags, spelled_as_flags=True)
 
 
 def run(script: list[str], module: list[str] | None, **flags: Any) -> int:
@@ -96,12 +37,57 @@ def run(script: list[str], module: list[str] | None, **flags: Any) -> int:
     return run_script(target, arguments, is_module=bool(module), spelled_as_flags=True, **flags)
 
 
-def _start_tensorflow() -> None:
-    with progress.stage("Starting TensorFlow"):
-        importlib.import_module("tensorflow")
+def _plan(**flags: Any) -> int:
+    show(summary(tcp.plan(**flags)))
+    return DONE
 
 
-OFFLINE: dict[str, Callable[..., int]] = {
-    command.__name__: command
-    for command in (plan, rewrite, verify, explain, devices, bench, worker)
+def _rewrite(**flags: Any) -> int:
+    show(summary(tcp.rewrite(**flags), splits=False))
+    show(printable(f"Wrote {', '.join(flags[name] for name in _OUTPUT_FLAGS if flags[name])}"))
+    return DONE
+
+
+def _verify(**flags: Any) -> int:
+    result = tcp.verify(**flags)
+    show(str(result))
+    return DONE if result.is_same else DIFFERENT
+
+
+def _explain(**flags: Any) -> int:
+    try:
+        show(tcp.explain(**flags))
+    except DoesNotFitError as error:
+        if error.report is not None:
+            show(tcp.explain(error.report, flags["node"], flags["other"]))
+        raise
+    return DONE
+
+
+def _devices(**flags: Any) -> int:
+    show(device_list(tcp.devices(**flags)))
+    return DONE
+
+
+def _bench(**flags: Any) -> int:
+    show(str(tcp.bench(**flags)))
+    return DONE
+
+
+def _worker(task: str | None, address: str | None, memory: str | None, **flags: Any) -> int:
+    from tf_cluster_pass.runtime.distributed.server import serve
+
+    with values.about("Bad value for --memory"):
+        cap = None if memory is None else parse_size(memory)
+    serve(resolve_settings(**flags), task=task, address=address, memory=cap)
+
+
+_OFFLINE: dict[str, Callable[..., int]] = {
+    "plan": _plan,
+    "rewrite": _rewrite,
+    "verify": _verify,
+    "explain": _explain,
+    "devices": _devices,
+    "bench": _bench,
+    "worker": _worker,
 }

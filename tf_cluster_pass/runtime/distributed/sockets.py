@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from tf_cluster_pass.errors import BadInputError
+from tf_cluster_pass.errors import BadInputError, UnsupportedGraphError
 
 LOOPBACK = "127.0.0.1"
 
@@ -35,8 +35,8 @@ def split_address(address: str) -> tuple[str, int]:
     host, _, port = address.strip().removeprefix("grpc://").rpartition(":")
     if not (port.isascii() and port.isdigit() and len(port) < 6 and 0 < int(port) < 2**16):
         raise BadInputError(
-            f'"{address}" is not an address: expected HOST:PORT with a port from 1 to 65535, '
-            f'such as "{LOOPBACK}:2222".'
+            f'"{address}" is not an address: expected HOST:PORT with a port from 1 to 65535.',
+            hint=f'write it as in "{LOOPBACK}:2222".',
         )
     return host.strip("[]") or LOOPBACK, int(port)
 
@@ -79,6 +79,18 @@ def confine(host: str, port: int) -> None:
     """Makes this process's gRPC server on `port` listen on the numeric `host` alone."""
     if ipaddress.ip_address(host).is_unspecified:
         return
+    try:
+        _confine(host, port)
+    except OSError as error:
+        raise UnsupportedGraphError(
+            f"TensorFlow listens on port {port} of every network interface, and could not be "
+            f"restricted to {host}: {error}.",
+            hint="end this program. Behind a firewall, start workers with --address 0.0.0.0:PORT "
+            "and connect with tf.config.experimental_connect_to_cluster.",
+        ) from None
+
+
+def _confine(host: str, port: int) -> None:
     listeners = []
     for descriptor, found in _sockets_on(port):
         if found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):

@@ -8,8 +8,10 @@ RAM, so each is given an equal part, unless its allocator has a lower cap.
 from __future__ import annotations
 
 import json
+import os
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -18,6 +20,7 @@ import tensorflow as tf
 from absl import logging
 
 from tf_cluster_pass.device_names import parse_device
+from tf_cluster_pass.errors import BadInputError
 from tf_cluster_pass.placement.devices import Device, local_devices
 from tf_cluster_pass.placement.host_memory import (
     ALLOCATOR_CAP,
@@ -27,6 +30,8 @@ from tf_cluster_pass.placement.host_memory import (
 )
 from tf_cluster_pass.runtime.distributed.watchdog import Worker
 
+_MIB = 2**20
+_FIRST_REGION_MIB = 2
 _PUBLISHED = "ram://tf_cluster_pass_memory.json"
 # Matched on the worker, so that nothing else of its environment leaves it.
 _CAP_IF_ON = (
@@ -42,12 +47,25 @@ class _Survey:
     own: dict[str, Memory]  # by local device name
 
 
+def cap_memory(memory: int) -> None:
+    """On a worker, before TensorFlow has started: limits its CPU allocator."""
+    if memory < _MIB:
+        raise BadInputError(
+            f"--memory is too small: expected at least 1 MiB, got {memory} bytes.",
+            hint="give a size with its unit, such as 512MiB.",
+        )
+    os.environ[ALLOCATOR_SWITCH] = "true"
+    os.environ[ALLOCATOR_CAP] = str(memory // _MIB)
+    # Left alone, the allocator grows by regions of 2, 4, 8... MiB, and gives each to a large weight
+    # whole. One buffer, never written and freed at once, leaves it one region to cut to size.
+    rest = local_devices()[-1].capacity_bytes // _MIB - _FIRST_REGION_MIB
+    with tf.device("CPU:0"), suppress(tf.errors.ResourceExhaustedError):
+        tf.raw_ops.Empty(shape=[max(rest, 0), _MIB], dtype=tf.uint8)
+
+
 def publish_memory(cap_source: str | None = None) -> None:
     """On a worker: leaves the memory of its devices where a client can read it."""
-    figures = {
-        device.name: (device.capacity_bytes, device.source)
-        for device in local_devices()
-    }  # fmt: skip
+    figures = {device.name: (device.capacity_bytes, device.source) for device in local_devices()}
     if cap_source and figures["CPU:0"][1] == ALLOCATOR_CAP:
         figures["CPU:0"] = (figures["CPU:0"][0], cap_source)
     with tf.io.gfile.GFile(_PUBLISHED, "w") as file:
@@ -73,7 +91,7 @@ def worker_devices(workers: Sequence[Worker]) -> list[Device]:
             elif not str(name.type).startswith("XLA_"):
                 logging.warning(
                     "The memory of %s is not known, so it is not used. Try: give it a size with "
-                    "--device, or start its worker with `tf-cluster-pass worker`.",
+                    "--device (devices= in Python), or serve it with `tf-cluster-pass worker`.",
                     name,
                 )
     return sorted(devices, key=lambda device: device.type == "CPU")
@@ -90,7 +108,7 @@ def _survey(cpu: str) -> _Survey:
     read = partial(_read, cpu)
     own = {name: Memory(*memory) for name, memory in json.loads(read(_PUBLISHED) or "{}").items()}
     if not own and (cap := read("/proc/self/environ", _CAP_IF_ON)).isdecimal():
-        own["CPU:0"] = Memory(int(cap) * 2**20, ALLOCATOR_CAP)
+        own["CPU:0"] = Memory(int(cap) * _MIB, ALLOCATOR_CAP)
     machine = read("/proc/sys/kernel/random/boot_id") or cpu
     return _Survey(machine, min(file_limits(read), default=None), own)
 
