@@ -220,3 +220,8 @@ def test_the_relaxed_op_that_is_advised_lets_the_node_in(is_in_loop):
 def test_xla_is_advised_for_a_loop_but_not_for_a_plain_call(looping):
     assert "--backend xla" in tcp.explain(looping, "before", "inner_sin")
     assert "--backend xla" not in tcp.explain(looping, "serving_default_x", "before")
+
+
+def test_an_op_type_leads_to_the_nodes_that_have_it(split):
+    with pytest.raises(tcp.BadInputError, match=r'(?s)group of 4 nodes.*"layer0/matmul"'):
+        tcp.explain(split, "MatMul")

@@ -67,7 +67,8 @@ def _not_found(report: Report, name: str, graphs: Sequence[GraphReport]) -> BadI
     problem = f'{where} has no node "{name}".'
     inside = [node.name for graph in graphs if graph.name == name for node in graph.nodes]
     inside = inside or [other for other in names if f"/{name.rstrip('/')}/" in f"/{other}"]
-    if inside:
+    inside = inside or [node.name for graph in graphs for node in graph.nodes if node.op == name]
+    if inside:  # a function, a scope or an op type
         examples = listed([f'"{other}"' for other in dict.fromkeys(inside)], 3)
         return BadInputError(
             f"{problem} That name stands for a group of {counted(len(inside), 'node')}.",

@@ -142,9 +142,10 @@ function showGraphs(onSelect) {
       ...drawn.map(({ label }) => label).filter(Boolean),
     );
     const devices = new Set(boxes.map((box) => box.device));
+    const loops = arrows.some((arrow) => arrow.from > arrow.to) ? " Dashed arrows lead back up." : "";
     byId("legend").replaceChildren(
       ...[...colours.keys()].filter((name) => name && devices.has(name)).map(deviceLabel),
-      html("span", { class: "faint" }, "Dashed boxes are in no cluster. Bold arrows cross devices."),
+      html("span", { class: "faint" }, `Dashed boxes are in no cluster. Bold arrows cross devices.${loops}`),
     );
     byId("graph-note").textContent = boxes.length ? note : "This graph has only variables, constants and unused nodes.";
     byId("graph-back").hidden = trail.length < 2;
