@@ -1,6 +1,6 @@
 """The peak memory of `tf-cluster-pass rewrite`, against the size of the model's files.
 
-    python benchmarks/file_memory.py [--frozen-mib 512] [--variable-mib 4096]
+    python benchmarks/file_memory.py [--frozen-mib 512] [--text-mib 64] [--variable-mib 4096]
 
 Each rewrite runs in a process of its own, and is compared with that of a 4 MiB model of the same
 form. Needs free temporary space of twice the larger size, and Linux.
@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 MIB = 2**20
@@ -26,7 +27,7 @@ MAX_VARIABLE_RATIO = 1.05
 Builder = Callable[[Path, int, int], None]
 
 
-def frozen_graph(path: Path, size: int, layers: int) -> None:
+def frozen_graph(path: Path, size: int, layers: int, as_text: bool = False) -> None:
     import numpy as np
     import tensorflow as tf
 
@@ -34,7 +35,7 @@ def frozen_graph(path: Path, size: int, layers: int) -> None:
         y = tf.compat.v1.placeholder(tf.float32, [], name="x")
         for _ in range(layers):
             y = tf.reduce_sum(y * tf.constant(np.arange(size // layers // 4, dtype=np.float32)))
-    path.write_bytes(graph.as_graph_def().SerializeToString())
+    tf.io.write_graph(graph, str(path.parent), path.name, as_text=as_text)
 
 
 def saved_model(path: Path, size: int, layers: int) -> None:
@@ -47,13 +48,15 @@ def saved_model(path: Path, size: int, layers: int) -> None:
     tf.saved_model.save(module, str(path), signatures=signature)
 
 
-def peak_of_rewrite(build: Builder, size: int, layers: int, backend: str) -> int:
+def peak_of_rewrite(build: Builder, size: int, layers: int, backend: str) -> tuple[int, int]:
+    """The peak, and the size of the file if the model is one."""
     folder = Path(tempfile.mkdtemp())
     try:
         # A child starts with its parent's peak, so this process must stay small.
         builder = multiprocessing.Process(target=build, args=(folder / "in", size, layers))
         builder.start()
         builder.join()
+        file_bytes = (folder / "in").stat().st_size
         command = [sys.executable, "-m", "tf_cluster_pass", "rewrite", str(folder / "in")]
         command += ["-o", str(folder / "out"), "--backend", backend, "--strategy", "balance"]
         command += ["--device", "CPU:0=64GiB", "--device", "CPU:1=64GiB"]
@@ -62,32 +65,39 @@ def peak_of_rewrite(build: Builder, size: int, layers: int, backend: str) -> int
         shutil.rmtree(folder)
     if status:
         sys.exit(f"The rewrite failed: {' '.join(command)}")
-    return usage.ru_maxrss * 1024
+    return usage.ru_maxrss * 1024, file_bytes
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--frozen-mib", type=int, default=512, help="0 skips frozen graphs")
+    parser.add_argument("--text-mib", type=int, default=64, help="of weights; 0 skips text")
     parser.add_argument("--variable-mib", type=int, default=4096, help="0 skips the SavedModel")
     parser.add_argument("--backend", default="none")
     arguments = parser.parse_args()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
-    def peaks(build: Builder, mib: int, layers: int) -> list[int]:
+    def peaks(build: Builder, mib: int, layers: int) -> list[tuple[int, int]]:
         sizes = (SMALL_MIB * MIB, mib * MIB)
         return [peak_of_rewrite(build, size, layers, arguments.backend) for size in sizes]
 
     is_met = True
-    for layers in (1, 256) if arguments.frozen_mib else ():
-        small, large = peaks(frozen_graph, arguments.frozen_mib, layers)
-        ratio = (large - small) / ((arguments.frozen_mib - SMALL_MIB) * MIB)
-        is_met &= ratio <= MAX_FROZEN_RATIO
-        print(
-            f"frozen graph, {arguments.frozen_mib} MiB in {layers} constants: {ratio:.2f}x the "
-            f"file on top of {small / MIB:.0f} MiB (target {MAX_FROZEN_RATIO:.0f}x)"
-        )
+    for form, build, mib, layers in (
+        ("binary", frozen_graph, arguments.frozen_mib, 1),
+        ("binary", frozen_graph, arguments.frozen_mib, 256),
+        ("text", partial(frozen_graph, as_text=True), arguments.text_mib, 1),
+    ):
+        if mib:
+            (small, small_file), (large, large_file) = peaks(build, mib, layers)
+            ratio = (large - small) / (large_file - small_file)
+            is_met &= ratio <= MAX_FROZEN_RATIO
+            print(
+                f"frozen graph, {large_file / MIB:.0f} MiB of {form} in {layers} constants: "
+                f"{ratio:.2f}x the file on top of {small / MIB:.0f} MiB "
+                f"(target {MAX_FROZEN_RATIO:.0f}x)"
+            )
     if arguments.variable_mib:
-        small, large = peaks(saved_model, arguments.variable_mib, 16)
+        (small, _), (large, _) = peaks(saved_model, arguments.variable_mib, 16)
         is_met &= large / small <= MAX_VARIABLE_RATIO
         print(
             f"SavedModel, {arguments.variable_mib} MiB of variables: {large / MIB:.0f} MiB, "

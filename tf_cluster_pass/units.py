@@ -52,6 +52,12 @@ def _parse_size(text: str, expected: str) -> int:
     return int(size)
 
 
+def format_excess(size: int, limit: int) -> str:
+    """A size that is over a limit, as "3 MiB", or as "40 B more" if both would read the same."""
+    is_close = format_size(size) == format_size(limit)
+    return f"{format_size(size - limit)} more" if is_close else format_size(size)
+
+
 def format_size(size: float) -> str:
     """As messages print it: "640 B", "1.5 KiB", "21 MiB", "1.02 GiB"."""
     for unit in ("B", "KiB", "MiB"):

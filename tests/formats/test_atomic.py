@@ -102,6 +102,13 @@ def test_a_kill_leaves_the_old_output_and_the_next_run_clears_up(tmp_path, sourc
     assert sorted(os.listdir(tmp_path)) == ["in", "out"]
 
 
+def test_a_report_clears_up_after_a_killed_run_too(tmp_path):
+    subprocess.run([sys.executable, "-c", KILLED_IN_MID_WRITE, tmp_path / "report"], check=False)
+    assert len(os.listdir(tmp_path)) == 1
+    atomic.write_file(tmp_path / "report", b"whole")
+    assert os.listdir(tmp_path) == ["report"]
+
+
 @pytest.mark.usefixtures("either_rename")
 @pytest.mark.parametrize("force", [False, True])
 def test_a_run_that_is_overtaken_obeys_force(tmp_path, source, monkeypatch, force):

@@ -210,6 +210,12 @@ def test_a_file_over_the_limit_is_refused_unread(tmp_path):
         read(tmp_path / "graph.pb")
 
 
+def test_running_out_of_memory_while_parsing_names_the_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("tf_cluster_pass.formats.model.parse_model", lambda _: bytes(2**60))
+    with pytest.raises(BadInputError, match=r'graph.pb": there is not enough memory'):
+        read(put(tmp_path / "graph.pb", small_graph()))
+
+
 def test_text_has_a_limit_of_its_own(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "MAX_TEXT_MODEL_BYTES", 100)
     assert read(put(tmp_path / "graph.pb", small_graph())).kind is Kind.GRAPH_DEF

@@ -26,6 +26,7 @@ _FIRST_FIELD = re.compile(r"(?:\s|#[^\r\n]*[\r\n])*([A-Za-z_]\w*)\s*[:{<]")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x19]")
 _SNIFFED_BYTES = 4096
 _SNIFFED_NODES = 100
+_LARGE_BYTES = 2**24
 _EXPORT_AGAIN = "export or copy the model again."
 _TOO_LARGE = "keep large weights in a SavedModel's variables, which may have any size."
 _SAVE_BINARY = "save it in binary form, as tf.io.write_graph(..., as_text=False) does."
@@ -136,5 +137,7 @@ def _unreadable_binary(data: bytes, path: Path) -> BadInputError:
         return foreign.refusal(path, "a GraphDef without nodes", _EXPORT_AGAIN)
     if data.startswith((b"\n", b"\x08\x01", b"\x12")):
         what = "cut short, damaged, or nested deeper than protobuf's 100 levels"
-        return foreign.refusal(path, f"{what} ({len(data):,} bytes)", _EXPORT_AGAIN)
+        # Older releases of protobuf report a lack of memory as a fault of the data.
+        more = " If it is whole, give the process more memory." if len(data) > _LARGE_BYTES else ""
+        return foreign.refusal(path, f"{what} ({len(data):,} bytes)", _EXPORT_AGAIN + more)
     return foreign.refusal(path, "in no known format", RIGHT_FILE)

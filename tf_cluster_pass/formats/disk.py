@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tf_cluster_pass.errors import BadInputError, UnsupportedGraphError, did_you_mean
-from tf_cluster_pass.units import format_size
+from tf_cluster_pass.units import format_excess, format_size
 
 AnyPath = str | os.PathLike[str]
 
@@ -85,27 +85,34 @@ def _names_beside(path: Path) -> list[str]:
         return []
 
 
-def read_file(path: Path, what: str, limit: int, hint: str = RIGHT_FILE) -> bytes:
-    """All of a file or a pipe. `hint` is for one that holds more than `limit` bytes."""
-    with explained(f"read {what}", path), path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        check_size(path, what, size, limit, hint)
+@contextmanager
+def reading(what: str, path: Path) -> Iterator[None]:
+    """As `explained`, and also blames the file if memory runs out."""
+    with explained(f"read {what}", path):
         try:
-            if size:
-                return file.read(size)
-            data = bytearray()  # a pipe has no size
-            while block := file.read(BLOCK_BYTES):
-                data += block
-                check_size(path, what, len(data), limit, hint)
-            return bytes(data)
+            yield
         except MemoryError:
             raise OSError(errno.ENOMEM, "There is not enough memory to hold it") from None
+
+
+def read_file(path: Path, what: str, limit: int, hint: str = RIGHT_FILE) -> bytes:
+    """All of a file or a pipe. `hint` is for one that holds more than `limit` bytes."""
+    with reading(what, path), path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        check_size(path, what, size, limit, hint)
+        if size:
+            return file.read(size)
+        data = bytearray()  # a pipe has no size
+        while block := file.read(BLOCK_BYTES):
+            data += block
+            check_size(path, what, len(data), limit, hint)
+        return bytes(data)
 
 
 def check_size(path: Path, what: str, size: int, limit: int, hint: str) -> None:
     if size > limit:
         raise UnsupportedGraphError(
             f'"{path}" is too large for {what}: expected at most {format_size(limit)}, '
-            f"found {format_size(size)}.",
+            f"found {format_excess(size, limit)}.",
             hint=hint,
         )

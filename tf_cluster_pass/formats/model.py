@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tf_cluster_pass import limits, progress
 from tf_cluster_pass.formats.detect import Kind, parse_model
-from tf_cluster_pass.formats.disk import AnyPath, as_model_path, scratch_folder
+from tf_cluster_pass.formats.disk import AnyPath, as_model_path, reading, scratch_folder
 from tf_cluster_pass.formats.keras_export import export_keras, keras_suffix
 from tf_cluster_pass.formats.locate import BINARY_PROTO, find_model
 from tf_cluster_pass.tf_internals import GraphDef, MetaGraphDef, SavedModel
@@ -58,7 +58,7 @@ def model_of(graph_def: GraphDef) -> Model:
 
 
 def _read(path: Path, file: Path) -> Model:
-    with progress.stage("Reading the model"):
+    with progress.stage("Reading the model"), reading("a model", file):
         parsed = parse_model(file)
     for meta_graph in parsed.container.meta_graphs:
         limits.check_node_count(meta_graph.graph_def)

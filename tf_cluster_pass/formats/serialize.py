@@ -16,7 +16,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from tf_cluster_pass import limits
 from tf_cluster_pass.errors import UnsupportedGraphError
 from tf_cluster_pass.tf_internals import TensorProto
-from tf_cluster_pass.units import format_size
+from tf_cluster_pass.units import format_excess, format_size
 
 # The field of each enclosing message under which its nodes lie.
 _NODE_FIELDS = {
@@ -39,7 +39,7 @@ def serialize(message: Message, *, as_text: bool = False) -> list[bytes]:
         raise _too_large("more than that in one node, or values nested too deeply") from None
     size = sum(map(len, pieces))
     if size > limits.MAX_PROTO_BYTES:
-        raise _too_large(format_size(size))
+        raise _too_large(format_excess(size, limits.MAX_PROTO_BYTES))
     if as_text:
         pieces.clear()
         return _TextPrinter().print(message)

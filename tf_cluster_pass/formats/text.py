@@ -74,12 +74,20 @@ def parse_json(text: str, message: Message, path: Path) -> None:
         raise _too_deep(path) from None
     except json.JSONDecodeError as error:
         reason = f"this is not valid JSON: {error.msg}."
-        raise _error(path, line_at(text, error.pos), reason) from None
+        raise _error(path, line_at(text, error.pos), reason, _json_hint(text, error.pos)) from None
     except (json_format.ParseError, ValueError, TypeError) as error:
         unknown = _UNKNOWN_FIELD.search(str(error))
         keys = [unknown[2]] if unknown else _BAD_JSON_FIELD.findall(str(error))
         lines = _lines_of_key(text, keys[-1]) if keys else None
         raise _error(path, lines, _reason(str(error), message)) from None
+
+
+def _json_hint(text: str, position: int) -> str:
+    if text.startswith(("#", "/"), position):
+        return "remove the comment. JSON has none, but a text proto does."
+    if re.match(r",\s*[]}]", text[text.rfind(",", 0, position + 1) :]):
+        return "remove the comma after the last item."
+    return ""
 
 
 def _lines_of_key(text: str, key: str) -> str:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import errno
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,18 +9,11 @@ from pathlib import Path
 from absl import logging
 
 from tf_cluster_pass import progress
-from tf_cluster_pass.errors import BadInputError
 from tf_cluster_pass.formats import locate
 from tf_cluster_pass.formats.atomic import publishing, write_pieces
+from tf_cluster_pass.formats.destination import check_output, exists_error, refuse_overlap
 from tf_cluster_pass.formats.detect import Kind, content_of
-from tf_cluster_pass.formats.disk import (
-    BLOCK_BYTES,
-    AnyPath,
-    as_model_path,
-    as_path,
-    explained,
-    scratch_folder,
-)
+from tf_cluster_pass.formats.disk import BLOCK_BYTES, AnyPath, as_path, explained, scratch_folder
 from tf_cluster_pass.formats.fingerprint import write_fingerprint
 from tf_cluster_pass.formats.foreign import LFS_POINTER
 from tf_cluster_pass.formats.model import Model
@@ -37,68 +28,6 @@ _FORM_OF_SUFFIX = {
 }
 
 
-def check_output(model_path: AnyPath | None, out: AnyPath, force: bool = False) -> None:
-    """Refuses an OUT that would harm the model, or other files. Quick, so call it before work."""
-    out = as_path(out, "the output")
-    if model_path is not None:
-        check_apart(model_path, out)
-    with explained("write", out):
-        _check_writable(out)
-        if not out.exists():
-            return
-        is_model = out.is_file() or (out.is_dir() and locate.proto_in(out))
-        if not (is_model or (out.is_dir() and not any(out.iterdir()))):
-            raise BadInputError(
-                f'The output "{out}" already exists and is not a model, so even --force '
-                "(force=True) does not replace it.",
-                hint="choose a path that does not exist yet.",
-            )
-    if not force:
-        raise _exists(out)
-
-
-def _check_writable(out: Path) -> None:
-    folder = next((p for p in Path(os.path.realpath(out)).parents if p.exists()), out)
-    if folder.is_dir() and not os.access(folder, os.W_OK):
-        raise PermissionError(errno.EACCES, "Its folder is read-only")
-
-
-def check_apart(model_path: AnyPath, out: AnyPath) -> None:
-    """Refuses to write anything, be it a model or a report, over the model or into it."""
-    _refuse_overlap(locate.extent(as_model_path(model_path)), as_path(out, "the output"))
-
-
-def _refuse_overlap(model: Path, out: Path) -> None:
-    real_model, real_out = (Path(os.path.realpath(path)) for path in (model, out))
-    if real_out == real_model or _is_same(out, model):
-        relation = "is the same as"
-    elif any(_is_same(parent, model) for parent in real_out.parents):
-        relation = "is inside"
-    elif any(_is_same(parent, out) for parent in real_model.parents):
-        relation = "contains"
-    else:
-        return
-    raise BadInputError(
-        f'The output "{out}" {relation} the input "{model}", which is never changed.',
-        hint="choose a path outside the model.",
-    )
-
-
-def _is_same(first: Path, second: Path) -> bool:
-    """By identity, since a file system may ignore letter case or mount one folder twice."""
-    try:
-        return first.samefile(second)
-    except OSError:
-        return False
-
-
-def _exists(out: Path) -> BadInputError:
-    return BadInputError(
-        f'The output "{out}" already exists.',
-        hint="choose another path, or replace it with --force (force=True in Python).",
-    )
-
-
 def write_model(model: Model, out: AnyPath, force: bool = False) -> None:
     """Writes a folder for a SavedModel, and otherwise one file. Text stays text."""
     out = as_path(out, "the output")
@@ -108,7 +37,7 @@ def write_model(model: Model, out: AnyPath, force: bool = False) -> None:
         entries = _companions(model)
         for source in filter(None, (model.proto_file, *entries.values())):
             if source.parent == model.saved_model_dir or source.is_symlink():
-                _refuse_overlap(source, out)  # a link may lead out of the model, and into OUT
+                refuse_overlap(source, out)  # a link may lead out of the model, and into OUT
         with explained("write", out):
             try:
                 with publishing(out, replace=force) as draft:
@@ -117,7 +46,7 @@ def write_model(model: Model, out: AnyPath, force: bool = False) -> None:
                     else:
                         write_pieces(draft, pieces)
             except FileExistsError:
-                raise _exists(out) from None  # another run was quicker
+                raise exists_error(out) from None  # another run was quicker
     _warn_of_misleading_name(model, out)
 
 
