@@ -53,9 +53,8 @@ class RandomNodes:
                 )
             elif not attribute.HasField("default_value") or self._random.random() < 0.4:
                 self._fill(node.attr[attribute.name], attribute)
-        table = KindTable({})
-        number = table.number(node, node.op)
-        return Site(node, table.kinds[number], (), len(table.kinds[number].outputs))
+        kind = KindTable({}).kind(node)
+        return Site(node, kind, (), len(kind.outputs))
 
     def operand(self, dtype: int, usual_rank: int) -> Operand:
         if dtype in INDEX_TYPES and self._random.random() < 0.6:

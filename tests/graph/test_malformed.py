@@ -16,6 +16,7 @@ from tf_cluster_pass.errors import (
     MalformedGraphError,
     UnsupportedGraphError,
 )
+from tf_cluster_pass.tf_internals import AttrValue
 
 
 def function(g, name, calls, dtype=1):
@@ -31,8 +32,8 @@ def function(g, name, calls, dtype=1):
 
 
 def call(g, name, callee, *inputs):
-    floats = tf.compat.v1.AttrValue(list={"type": [1] * len(inputs)})
-    named = tf.compat.v1.AttrValue(func={"name": callee})
+    floats = AttrValue(list={"type": [1] * len(inputs)})
+    named = AttrValue(func={"name": callee})
     return g.node(name, "PartitionedCall", *inputs, Tin=floats, Tout=floats, f=named)
 
 
@@ -61,6 +62,9 @@ MALFORMED = {
     'has no output "output:0"': lambda g: g.neg("bad", "input:output:0"),
     'lacks the attribute "T"': lambda g: g.node("bad", "Neg", "input"),
     'lacks the attribute "N"': lambda g: g.op("bad", "AddN", "input"),
+    "value of the wrong type: expected float32, got int32": lambda g: g.neg(
+        "y", g.node("bad", "Const", dtype=tf.float32, value=tf.make_tensor_proto(1))
+    ),
     "has no op type": lambda g: g.node("bad", "", "input"),
     "is not a device name": lambda g: g.neg("bad", "input", device="/gpu:one"),
     "found no Enter": lambda g: g.op("bad", "Exit", "input"),
@@ -98,8 +102,8 @@ def test_a_node_without_a_name_is_refused(g):
 
 
 def gradient_of(g, name, **attributes):
-    one, two = (tf.compat.v1.AttrValue(list={"type": [1] * count}) for count in (1, 2))
-    named = tf.compat.v1.AttrValue(func={"name": name, "attr": attributes})
+    one, two = (AttrValue(list={"type": [1] * count}) for count in (1, 2))
+    named = AttrValue(func={"name": name, "attr": attributes})
     return g.node("odd", "SymbolicGradient", "x", "x", Tin=two, Tout=one, f=named)
 
 
@@ -108,7 +112,7 @@ def gradient_of(g, name, **attributes):
     [
         (lambda g: g.op("odd", "CheckNumerics", "x"), 'lacks the attribute "message"'),
         (lambda g: gradient_of(g, "gone"), 'needs the function "gone"'),
-        (lambda g: gradient_of(g, "Neg", T={"type": 1}), None),
+        (lambda g: gradient_of(g, "Neg", T=AttrValue(type=1)), None),
         (lambda g: g.node("odd", "SomeCustomOp", "x"), None),
     ],
 )
@@ -124,11 +128,11 @@ def test_a_fault_that_shows_only_when_the_node_runs_is_a_warning(g, add, fault):
 @pytest.mark.parametrize("left_out", ["Unpack", "Pack", "Neg"])
 def test_an_input_in_a_function_may_name_a_whole_list(g, backend, is_inlined, left_out):
     function(g, "f", [])
-    body, floats = g.graph_def.library.function[0], {"T": {"type": 1}}
+    body, floats = g.graph_def.library.function[0], {"T": AttrValue(type=1)}
     for name, op, inputs, count in (
-        ("parts", "Unpack", ["x"], {"num": {"i": 3}}),
+        ("parts", "Unpack", ["x"], {"num": AttrValue(i=3)}),
         ("one", "Neg", ["parts:output:1"], {}),
-        ("whole", "Pack", ["parts:output", "one:y", "^one"], {"N": {"i": 4}}),
+        ("whole", "Pack", ["parts:output", "one:y", "^one"], {"N": AttrValue(i=4)}),
         ("last", "Square", ["whole:output"], {}),
     ):
         body.node_def.add(name=name, op=op, input=inputs, attr=floats | count)

@@ -13,6 +13,7 @@ import numpy as np
 
 from tf_cluster_pass.arrays import IntArray, indices, ints
 from tf_cluster_pass.errors import MalformedGraphError
+from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.calls import functions_named
 from tf_cluster_pass.graph.dtypes import dtype_name
 from tf_cluster_pass.graph.kinds import REFERENCE_OFFSET, Kind
@@ -40,6 +41,7 @@ def check_edges(graph: Graph) -> None:
     _check_inputs(graph)
     _check_outputs(graph)
     _check_dtypes(graph)
+    _check_constants(graph)
 
 
 def _check_inputs(graph: Graph) -> None:
@@ -81,6 +83,18 @@ def _check_dtypes(graph: Graph) -> None:
             f'"{graph.names[graph.source[edge]]}".',
             node=graph.names[node],
         )
+
+
+def _check_constants(graph: Graph) -> None:
+    """A consumer's shape function reads the value as the declared type, and may end the process."""
+    declared = [kind.outputs[:1] for kind in graph.kinds]
+    constants = indices(graph.is_op(ops.CONSTANTS) & ~graph.is_sink)
+    for node, kind in zip(constants, graph.kind_of[constants].tolist(), strict=True):
+        attributes = graph.nodes[node].attr
+        held = attributes["value"].tensor.dtype if "value" in attributes else 0
+        if held and declared[kind] and held != declared[kind][0]:
+            types = f"expected {dtype_name(declared[kind][0])}, got {dtype_name(held)}"
+            raise graph.malformed(node, f"holds a value of the wrong type: {types}.")
 
 
 def warnings_of(graphs: Iterable[Graph], functions: Container[str]) -> list[str]:

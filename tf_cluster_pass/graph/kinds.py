@@ -100,14 +100,14 @@ class KindTable:
         self._readers: dict[Hashable, list[tuple[str, str]]] = {}
 
     def kind(self, node: NodeDef) -> Kind:
-        return self.kinds[self.number(node, node.op)]
+        return self.kinds[self.number(node)]
 
-    def number(self, node: NodeDef, op: str) -> int:
+    def number(self, node: NodeDef) -> int:
         attributes = node.attr
-        layout = (op, *attributes)
+        layout = (node.op, *attributes)
         readers = self._readers.get(layout)
         if readers is None:
-            typing = _typing_fields(self._definition(op))
+            typing = _typing_fields(self._definition(node.op))
             readers = self._readers[layout] = [pair for pair in typing if pair[0] in attributes]
         key: tuple[Any, ...] = layout
         for name, field in readers:

@@ -98,7 +98,7 @@ def _unconnected(
             f'Node names must be unique: expected 1 node "{twice}"{place}, found {count}.',
             node=twice,
         )
-    kind_of, numbers = intern([table.number(node, node.op) for node in nodes])
+    kind_of, numbers = intern([table.number(node) for node in nodes])
     kinds = [table.kinds[number] for number in numbers]
     edges = (_NO_EDGES, _NO_EDGES, _NO_EDGES, _NO_EDGES)
     return Graph(name, nodes, names, index, kinds, kind_of, *edges)

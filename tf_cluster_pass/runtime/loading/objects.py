@@ -100,7 +100,7 @@ def _kinds_in(graph_def: Any) -> list[Kind]:
     table, bodies, seen = KindTable(library), [graph_def.node], set()
     for body in bodies:
         for node in body:
-            table.number(node, node.op)
+            table.number(node)
         for name in functions_named(body):
             if name in library and name not in seen:
                 seen.add(name)
