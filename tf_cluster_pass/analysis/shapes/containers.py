@@ -67,11 +67,7 @@ def _new_list(site: Site, element_shape: Value, length: int | None = 0) -> Value
 def _element(holder: Value, dtype: int, element_shape: Value | None = None) -> Value:
     stated = _shape_in(element_shape) if element_shape else None
     if holder.parts and (holder.filled or stated is None):
-        return (
-            holder.parts[0]
-            if holder.parts[0].dtype == dtype
-            else Value(dtype, holder.parts[0].shape)
-        )
+        return _held(holder, dtype) or Value(dtype, holder.parts[0].shape)
     return declared(dtype, stated).doubted()
 
 
@@ -93,12 +89,12 @@ def length_of(holder: Value) -> int:
 
 
 def _with_rows(holder: Value, tensor: Value, count: int | None = None) -> Value:
-    """The list after a tensor was cut along its first axis into its elements."""
+    """The list after a tensor was cut along its first axis: into rows, or `count` slices."""
     rows = tensor.shape[0] if tensor.shape else 1
-    lead = () if count is None else (-(-rows // max(count, 1)),)
-    return _with(
-        holder, Value(tensor.dtype, lead + tensor.shape[1:]), rows if count is None else count
-    )
+    if count is None:
+        return _with(holder, Value(tensor.dtype, tensor.shape[1:]), rows)
+    rows_each = -(-rows // max(count, 1))  # rounded up
+    return _with(holder, Value(tensor.dtype, (rows_each, *tensor.shape[1:])), count)
 
 
 def _stacked(site: Site, holder: Value, count: int | None, shape: Value | None = None) -> Value:
@@ -136,10 +132,8 @@ def _gradient_array(site: Site) -> list[Value]:
 
 
 def _new_queue(site: Site) -> list[Value] | None:
-    dtypes, shapes = (
-        site.attribute("component_types").list.type,
-        site.attribute("shapes").list.shape,
-    )
+    dtypes = site.attribute("component_types").list.type
+    shapes = site.attribute("shapes").list.shape
     parts = tuple(declared(d, partial_shape(s)) for d, s in zip(dtypes, shapes, strict=False))
     return [Value(site.dtype(), parts=parts)]
 
@@ -152,8 +146,8 @@ def _dequeue(site: Site) -> list[Value] | None:
         return list(parts)
     count = max(site.inputs[1].integer or 1, 1)
     return [
-        derived(p.dtype, lambda shape: (None, *shape), p)._replace(shape=(count, *p.shape))
-        for p in parts
+        Value(part.dtype, (count, *part.shape), None if part.known is None else (None, *part.known))
+        for part in parts
     ]
 
 

@@ -17,6 +17,7 @@ from tf_cluster_pass.arrays import BoolArray, indices
 from tf_cluster_pass.errors import ClusterPassError
 from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.reach import reached
+from tf_cluster_pass.text import listed
 
 _NODES_SHOWN = 2
 _BRANCHING = ops.IFS | ops.CASES | ops.WHILES
@@ -44,7 +45,7 @@ class Findings:
             problem = self.error(self.conflicts[0]).problem.rstrip(".")
             warnings.append(
                 "The model cannot run at the planned shapes, so its memory is a rough guess: "
-                f"{problem}. Set real shapes with --input-shape."
+                f"{problem}. Set real shapes with --input-shape (input_shapes= in Python)."
             )
         if assumed := self._assumed_outputs():
             warnings.append(
@@ -67,7 +68,9 @@ class Findings:
     def _assumed_outputs(self) -> list[int]:
         expansion, cases = self._expansion, self._shapes.cases
         guesses = [
-            (op, c.assumed) for op, c in enumerate(cases) if c and c.assumed and not c.conflict
+            (op, case.assumed)
+            for op, case in enumerate(cases)
+            if case and case.assumed and not case.conflict
         ]
         used = {*chain.from_iterable(expansion.op_inputs), *expansion.fetched} if guesses else ()
         first = expansion.first_tensor
@@ -84,8 +87,7 @@ class Findings:
 
     def _listed(self, found: list[int]) -> str:
         names = list(dict.fromkeys(map(self._expansion.describe, found)))
-        more = f" and {len(names) - _NODES_SHOWN} more" if len(names) > _NODES_SHOWN else ""
-        return ", ".join(names[:_NODES_SHOWN]) + more
+        return listed(names, _NODES_SHOWN)
 
     def _is_conditional(self, op: int) -> bool:
         expansion = self._expansion

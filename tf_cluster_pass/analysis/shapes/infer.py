@@ -43,7 +43,7 @@ class Inference:
         self._signatures: dict[Hashable, int] = {}
         self._kind_keys: dict[Kind, tuple[int, list[str]]] = {}
         self._sources: dict[int, Value] = {}
-        self._stack_ops: dict[int, str] = {}
+        self._stack_ops: set[int] = set()
         # By op: a number that is equal where the op type and the attributes are.
         self._signature_of = [self._classify(op) for op in range(len(expansion))]
         self._ending_at: dict[int, list[int]] = {}
@@ -51,21 +51,20 @@ class Inference:
             self._ending_at.setdefault(loop.last, []).append(number)
 
     def _classify(self, op: int) -> int:
+        """The op's signature, or NONE if its outputs do not follow from its inputs by a rule."""
         expansion = self._expansion
         if expansion.op_role[op] != Role.PLAIN:
             return NONE
         graph, node = expansion.graph_of(op), expansion.op_node[op]
         kind = graph.kind(node)
-        if kind.op in ops.CONSTANTS or kind.op in ops.VARIABLES:
-            is_constant = kind.op in ops.CONSTANTS
-            self._sources[op] = (
-                sources.constant(graph.nodes[node])
-                if is_constant
-                else sources.variable(graph, node)
-            )
+        if kind.op in ops.CONSTANTS:
+            self._sources[op] = sources.constant(graph.nodes[node])
+            return NONE
+        if kind.op in ops.VARIABLES:
+            self._sources[op] = sources.variable(graph, node)
             return NONE
         if kind.op in ("StackPushV2", "StackPopV2") and kind.definition:
-            self._stack_ops[op] = kind.op
+            self._stack_ops.add(op)
             return NONE
         if kind not in self._kind_keys:
             names = sorted(kind.attribute_names - set(kind.typing or ()))

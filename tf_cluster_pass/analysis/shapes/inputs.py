@@ -6,14 +6,18 @@ array, what the model declares, and last of all 1, with a warning.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tf_cluster_pass.analysis.expander import expand
-from tf_cluster_pass.analysis.shapes import sources
-from tf_cluster_pass.analysis.shapes.infer import Feeds, Inference
+from tf_cluster_pass.analysis.shapes.declared_inputs import (
+    Input,
+    declared_values,
+    find_inputs,
+    with_real_inputs,
+)
+from tf_cluster_pass.analysis.shapes.infer import Feeds
 from tf_cluster_pass.analysis.shapes.oracle import Oracle
 from tf_cluster_pass.analysis.shapes.values import (
     INDEX_TYPES,
@@ -21,53 +25,16 @@ from tf_cluster_pass.analysis.shapes.values import (
     PartialShape,
     Value,
     are_compatible,
-    declared,
-    partial_shape,
-    recorded_shape,
-    refined,
 )
-from tf_cluster_pass.arrays import indices, mask_of
 from tf_cluster_pass.errors import BadInputError, ShapeMismatchError, did_you_mean, shape_text
 from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.dtypes import dtype_name
-from tf_cluster_pass.graph.kinds import REFERENCE_OFFSET, RESOURCE, VARIANT
 from tf_cluster_pass.graph.program import Program, Step
-from tf_cluster_pass.graph.reach import needed
-from tf_cluster_pass.graph.view import MAIN, Graph, Tensor
 from tf_cluster_pass.protos.report_pb2 import InputReport
 from tf_cluster_pass.settings import Settings
+from tf_cluster_pass.text import listed
 
 _NAMES_SHOWN = 8
-
-
-@dataclass(frozen=True)
-class _Input:
-    graph: Graph
-    tensor: Tensor
-    names: tuple[str, ...]  # the one that users know comes first
-    dtype: int
-    required: PartialShape  # what the model insists on
-    expected: PartialShape  # the same, with the exporter's notes
-    given: PartialShape = None  # from `input_shapes`
-    example: Value | None = None
-
-    @property
-    def has_batch(self) -> bool:
-        return bool(self.expected) and (self.expected or ())[0] is None
-
-    def value(self, batch_size: int | None, is_batch_certain: bool) -> tuple[Value, bool]:
-        """The value to plan for, and whether a part of its shape is assumed."""
-        known = shape = refined(self.given, self.required)
-        if self.example is not None and self.given is None:
-            known = shape = self.example.shape
-        shape = refined(shape, self.expected)
-        if shape and batch_size is not None and self.has_batch:
-            shape = (batch_size, *shape[1:])
-            known = known and (batch_size if is_batch_certain else None, *known[1:])
-        value = declared(self.dtype, shape)._replace(known=known)
-        if self.example is not None and self.example.shape == value.shape:
-            value = value._replace(content=self.example.content)
-        return value, shape is None or None in shape
 
 
 @dataclass(frozen=True)
@@ -76,7 +43,7 @@ class Inputs:
     reports: list[InputReport]
     warnings: list[str]
     batch_size: int | None  # the one planned for; None when no input has a free batch dimension
-    _inputs: Sequence[_Input]
+    _inputs: Sequence[Input]
     _planned: Feeds
 
     @property
@@ -94,16 +61,16 @@ class Inputs:
 
 
 def plan_inputs(program: Program, settings: Settings, oracle: Oracle | None = None) -> Inputs:
-    steps = [_with_real_inputs(program, s, settings) for s in program.steps if s.is_counted]
-    planned = dict(_handles(program, steps))
-    inputs = _with_user_shapes(program, _find_inputs(program, steps, oracle or Oracle()), settings)
+    steps = [with_real_inputs(program, s, settings) for s in program.steps if s.is_counted]
+    planned = dict(declared_values(program, steps))
+    inputs = _with_user_shapes(program, find_inputs(program, steps, oracle or Oracle()), settings)
     # With several inputs, a leading dimension may be something other than the batch.
     is_batch_certain = sum(entry.has_batch for entry in inputs) == 1
     reports: dict[tuple[str, tuple[int, ...]], InputReport] = {}
     assumed: dict[str, PartialShape] = {}
     batch_sizes = []
     for entry in inputs:
-        is_given = bool(entry.given) and (entry.given or ())[0] is not None
+        is_given = entry.given is not None and entry.given[:1] not in ((), (None,))
         value, is_assumed = entry.value(None if is_given else settings.batch_size, is_batch_certain)
         planned[entry.graph.name, entry.tensor] = value
         name, dtype = entry.names[0], dtype_name(entry.dtype)
@@ -125,116 +92,23 @@ def plan_inputs(program: Program, settings: Settings, oracle: Oracle | None = No
 
 
 def _assumed_warning(assumed: Mapping[str, PartialShape], settings: Settings) -> str:
-    listed = [
+    described = [
         f'"{name}" {"(unknown rank)" if shape is None else shape_text(shape)}'
         for name, shape in assumed.items()
     ]
-    if len(listed) > _NAMES_SHOWN:
-        listed[_NAMES_SHOWN:] = [f"and {len(listed) - _NAMES_SHOWN} more"]
     name, shape = next(iter(assumed.items()))
     sizes = "D0,D1,..." if shape is None else ",".join("N" if s is None else str(s) for s in shape)
-    flags = f"--input-shape {name}={sizes}"
+    flags, keywords = f"--input-shape {name}={sizes}", "input_shapes="
     if settings.batch_size is None and any(s and s[0] is None for s in assumed.values()):
-        flags = f"--batch-size N or {flags}"
+        flags, keywords = f"--batch-size N or {flags}", f"batch_size= or {keywords}"
     return (
         f"Unknown dimensions were planned as 1 in the input{'s' * (len(assumed) > 1)} "
-        f"{', '.join(listed)}. Larger inputs need more memory: set the largest with {flags}."
+        f"{listed(described, _NAMES_SHOWN)}. Larger inputs need more memory: set the largest with "
+        f"{flags} (in Python, {keywords})."
     )
 
 
-def _with_real_inputs(program: Program, step: Step, settings: Settings) -> Step:
-    """Adds tf.data iterators and defaults that were given a shape. Drops idle placeholders."""
-    graph = program.graphs[step.graph]
-    named = {name.removesuffix(":0") for name in (*settings.input_shapes, *settings.inputs)}
-    defaults = indices(graph.is_op({"PlaceholderWithDefault"}))
-    nodes = indices(graph.where(lambda kind: kind.op.startswith("IteratorGetNext")))
-    nodes += [node for node in defaults if graph.names[node] in named]
-    if not (nodes or settings.feeds):
-        return step
-    is_run = needed(graph, step.outputs, step.inputs.values())
-    is_read = mask_of(len(graph), (output.node for output in step.outputs))
-    is_read[graph.source[is_run[graph.target]]] = True
-    inputs = {
-        name: tensor
-        for name, tensor in step.inputs.items()
-        if is_read[tensor.node] or step.name != MAIN or graph.ops[tensor.node] not in ops.BOUNDARY
-    }
-    fed = set(inputs.values())
-    for node in nodes:
-        for slot in range(len(graph.kind(node).outputs) if is_run[node] else 0):
-            if (tensor := Tensor(node, slot)) not in fed:
-                inputs[graph.tensor_name(tensor).removesuffix(":0")] = tensor
-    return replace(step, inputs=inputs)
-
-
-def _dtype(graph: Graph, tensor: Tensor) -> int:
-    outputs = graph.kind(tensor.node).outputs
-    return outputs[tensor.slot] % REFERENCE_OFFSET if tensor.slot < len(outputs) else 0
-
-
-def _handles(program: Program, steps: Sequence[Step]) -> Iterator[tuple[tuple[str, Tensor], Value]]:
-    """Values for what is passed in without being an input that users know, such as a table."""
-    for step in steps:
-        graph = program.graphs[step.graph]
-        for tensor in (*step.inputs.values(), *(Tensor(node, 0) for node in graph.arguments)):
-            yield (graph.name, tensor), _declared_value(program, graph, tensor)
-
-
-def _declared_value(program: Program, graph: Graph, tensor: Tensor) -> Value:
-    dtype = _dtype(graph, tensor)
-    if dtype == RESOURCE:
-        return sources.handle_argument(graph, tensor.node)
-    version = program.meta_graph.graph_def.versions.producer
-    is_open = graph.ops[tensor.node] in ops.BOUNDARY
-    return declared(
-        dtype, sources.placeholder_shape(graph, tensor.node, version) if is_open else None
-    )
-
-
-def _find_inputs(program: Program, steps: Sequence[Step], oracle: Oracle) -> list[_Input]:
-    names: dict[tuple[str, Tensor], list[str]] = {}
-    for step in steps:
-        for name, tensor in step.inputs.items():
-            if _dtype(program.graphs[step.graph], tensor) not in (RESOURCE, VARIANT):
-                names.setdefault((step.graph, tensor), []).append(name)
-    main = program.main
-    inner = [t for graph, t in names if graph == MAIN and main.ops[t.node] not in ops.BOUNDARY]
-    computed, noted = _computed_shapes(program, inner, oracle), _signature_shapes(program)
-    inputs = []
-    for (graph_name, tensor), known_as in names.items():
-        graph = program.graphs[graph_name]
-        spelled, value = graph.tensor_name(tensor), _declared_value(program, graph, tensor)
-        required = computed.get(tensor, value.known) if graph is main else value.known
-        expected = refined(required, recorded_shape(graph.nodes[tensor.node], tensor.slot))
-        expected = refined(expected, noted.get(spelled) if graph is main else None)
-        aliases = (*known_as, spelled.removesuffix(":0"), spelled)
-        inputs.append(_Input(graph, tensor, aliases, value.dtype, required, expected))
-    return inputs
-
-
-def _computed_shapes(
-    program: Program, fed: list[Tensor], oracle: Oracle
-) -> dict[Tensor, PartialShape]:
-    """What the graph would put in tensors that are fed although they have a producer."""
-    if not fed:
-        return {}
-    main = program.main
-    opened = [Tensor(node, 0) for node in indices(main.is_op(ops.PLACEHOLDERS | ops.ARGUMENTS))]
-    expansion = expand(program, [Step(MAIN, MAIN, {main.names[t.node]: t for t in opened}, fed)])
-    feeds = {(MAIN, tensor): _declared_value(program, main, tensor) for tensor in opened}
-    values = Inference(expansion, oracle).run(feeds).values
-    return {t: values[found].known for t, found in zip(fed, expansion.fetched, strict=True)}
-
-
-def _signature_shapes(program: Program) -> dict[str, PartialShape]:
-    signatures = program.meta_graph.signature_def
-    infos = [
-        info for name in sorted(signatures) for _, info in sorted(signatures[name].inputs.items())
-    ]
-    return {i.name: partial_shape(i.tensor_shape) for i in infos if i.HasField("tensor_shape")}
-
-
-def _with_user_shapes(program: Program, inputs: list[_Input], settings: Settings) -> list[_Input]:
+def _with_user_shapes(program: Program, inputs: list[Input], settings: Settings) -> list[Input]:
     inputs = list(inputs)
     for name, sizes in settings.input_shapes.items():
         given = tuple(size if size >= 0 else None for size in sizes)
@@ -257,7 +131,7 @@ def _small_integers(example: object) -> tuple[int, ...] | None:
 
 
 def _matching(
-    program: Program, inputs: list[_Input], name: str, shape: tuple[int | None, ...]
+    program: Program, inputs: list[Input], name: str, shape: tuple[int | None, ...]
 ) -> list[int]:
     """The inputs of that name which can take the shape. Signatures may reuse a name."""
     named = [position for position, entry in enumerate(inputs) if name in entry.names]
@@ -276,11 +150,10 @@ def _matching(
     if node is not None and program.main.ops[node] in ops.BOUNDARY:
         return []  # an input that nothing planned needs
     known = list(dict.fromkeys(entry.names[0] for entry in inputs))
-    listed = ", ".join(f'"{known_name}"' for known_name in known[:_NAMES_SHOWN]) or "none"
+    quoted = listed([f'"{known_name}"' for known_name in known], _NAMES_SHOWN) or "none"
+    feed_it = f"name it as fed too, with --feed {name}."
     raise BadInputError(
         f'A shape was given for "{name}", which is not an input of the model.'
-        f"{did_you_mean(name, known)} Its inputs: {listed}{', ...' * (len(known) > _NAMES_SHOWN)}.",
-        hint="use one of these names."
-        if node is None
-        else f"name it as fed too, with --feed {name}.",
+        f"{did_you_mean(name, known)} Its inputs: {quoted}.",
+        hint="use one of these names." if node is None else feed_it,
     )

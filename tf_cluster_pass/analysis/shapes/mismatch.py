@@ -12,12 +12,7 @@ from collections.abc import Callable
 from tf_cluster_pass.analysis.shapes.oracle import Oracle
 from tf_cluster_pass.analysis.shapes.rules import Conflict
 from tf_cluster_pass.analysis.shapes.values import Operand, PartialShape, Site
-from tf_cluster_pass.errors import (
-    ClusterPassError,
-    MalformedGraphError,
-    ShapeMismatchError,
-    shape_text,
-)
+from tf_cluster_pass.errors import ClusterPassError, ShapeMismatchError, shape_text
 from tf_cluster_pass.graph.view import Graph
 
 _RANKS_TRIED = 7
@@ -30,11 +25,7 @@ def mismatch_error(
     operands = conflict.operands
     reason = conflict.complaint.splitlines()[0].rstrip(". ")
     hint = f"check the input shapes, and the sizes of the layers that meet here ({reason})."
-    sizes = [int(number) for number in re.findall(r"\b\d{1,12}\b", conflict.complaint)]
-    sizes += [
-        abs(size) for o in operands for size in (*(o.shape or ()), *(o.content or ())) if size
-    ]
-    sizes = [size for size in dict.fromkeys(sizes) if isinstance(size, int)]
+    sizes = _candidate_sizes(conflict)
     suspects = [slot for slot, o in enumerate(operands) if o.shape is not None]
     suspects.sort(key=lambda slot: (operands[slot].content is not None, -slot))
     for slot in suspects[:_INPUTS_TRIED]:
@@ -50,11 +41,21 @@ def mismatch_error(
             subject = f'input {slot} ("{source}") of node {graph.describe(node)}'
             return ShapeMismatchError(subject, expected=expected, actual=actual, hint=hint)
     shapes = " and ".join("any shape" if o.shape is None else shape_text(o.shape) for o in operands)
-    return MalformedGraphError(
-        f"Node {graph.describe(node)} cannot take its inputs: expected shapes and values that "
-        f"suit the op, got {shapes} ({reason}).",
-        node=graph.names[node],
+    return graph.malformed(
+        node,
+        f"cannot take its inputs: expected shapes and values that suit the op, got {shapes} "
+        f"({reason}).",
     )
+
+
+def _candidate_sizes(conflict: Conflict) -> list[int]:
+    """The size that was expected is likely to be in TensorFlow's words, or in another input."""
+    sizes = [int(number) for number in re.findall(r"\b\d{1,12}\b", conflict.complaint)]
+    for shape, content in conflict.operands:
+        sizes += [abs(size) for size in (*(shape or ()), *(content or ())) if size]
+    sizes = [size for size in dict.fromkeys(sizes) if isinstance(size, int)]
+    # Broadcasting accepts 1 anywhere, which would not tell the user much.
+    return sorted(sizes, key=lambda size: size <= 1)
 
 
 def _nearest_accepted(
@@ -74,6 +75,7 @@ def _nearest_accepted(
         return is_accepted
 
     for axis in [axis for axis in range(rank) if not settle(axis, actual[axis])]:
-        # Broadcasting accepts 1 anywhere, which would not tell the user much.
-        any(settle(axis, size) for size in sorted(sizes, key=lambda size: size <= 1))
+        for size in sizes:
+            if settle(axis, size):
+                break
     return tuple(shape)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -60,10 +60,10 @@ def solve(site: Site, oracle: Oracle) -> Case:
     if site.inputs and (op in PASSES_ON or op == "PlaceholderWithDefault"):
         passed = site.inputs[0].doubted() if op == "PlaceholderWithDefault" else site.inputs[0]
         return Case(site, (passed,) * site.output_count)
-    if op in ops.WHILES | {"IdentityN"} and len(site.inputs) == site.output_count:
-        return Case(
-            site, site.inputs if op == "IdentityN" else tuple(map(Value.doubted, site.inputs))
-        )
+    if op == "IdentityN" and len(site.inputs) == site.output_count:
+        return Case(site, site.inputs)
+    if op in ops.WHILES and len(site.inputs) == site.output_count:
+        return Case(site, tuple(value.doubted() for value in site.inputs))
     rule = _RULES.get(op) if site.kind.definition and not site.kind.is_function else None
     outputs = rule(site) if rule else None
     if outputs is None:
@@ -73,14 +73,19 @@ def solve(site: Site, oracle: Oracle) -> Case:
 
 def _broadcast(site: Site) -> list[Value] | None:
     left, right = site.inputs
-    pairs = list(zip_longest(reversed(left.shape), reversed(right.shape), fillvalue=1))[::-1]
+    pairs = _aligned(left.shape, right.shape)
     if any(a != b and 1 not in (a, b) for a, b in pairs):
         return None
     known = None
     if left.known is not None and right.known is not None:
-        sizes = list(zip_longest(reversed(left.known), reversed(right.known), fillvalue=1))[::-1]
+        sizes = _aligned(left.known, right.known)
         known = tuple(b if a == 1 or (a is None and b != 1) else a for a, b in sizes)
     return [Value(site.dtype(), tuple(b if a == 1 else a for a, b in pairs), known)]
+
+
+def _aligned(left: Sequence[Any], right: Sequence[Any]) -> list[tuple[Any, Any]]:
+    """The pairs of sizes that broadcasting compares."""
+    return list(zip_longest(reversed(left), reversed(right), fillvalue=1))[::-1]
 
 
 def _strided_slice(site: Site) -> list[Value] | None:
@@ -104,7 +109,8 @@ def _same_as_list(site: Site) -> list[Value] | None:
 def _look_up(site: Site) -> list[Value]:
     """A table gives one value like the default for each key."""
     _, keys, default = site.inputs
-    return [Value(site.dtype(), keys.shape + default.shape * (default.shape != keys.shape))]
+    is_per_key = default.shape == keys.shape
+    return [Value(site.dtype(), keys.shape if is_per_key else keys.shape + default.shape)]
 
 
 def _any_shape(site: Site) -> list[Value]:
@@ -196,6 +202,7 @@ _BOUNDS: dict[str, Callable[[Site], int | None]] = {
 
 
 def _bounded(site: Site, slot: int, shape: PartialShape) -> PartialShape:
+    """The shape with gaps filled by the most that the op's inputs allow."""
     op = site.kind.op
     if "FusedBatchNorm" in op and slot == _CUDNN_RESERVE:
         return ()

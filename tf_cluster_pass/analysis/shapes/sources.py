@@ -21,9 +21,15 @@ from tf_cluster_pass.analysis.shapes.values import (
 from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.kinds import RESOURCE
 from tf_cluster_pass.graph.view import Graph
-from tf_cluster_pass.tf_internals import NodeDef, TensorProto
+from tf_cluster_pass.tf_internals import FunctionDef, NodeDef, TensorProto, types_pb2
 
-_CONTENT_FIELDS = ("int_val", "int64_val", "float_val", "double_val", "bool_val")
+_CONTENT_FIELDS = {
+    types_pb2.DT_INT32: "int_val",
+    types_pb2.DT_INT64: "int64_val",
+    types_pb2.DT_FLOAT: "float_val",
+    types_pb2.DT_DOUBLE: "double_val",
+    types_pb2.DT_BOOL: "bool_val",
+}
 # Up to this version of GraphDef, an empty shape on a Placeholder or a Variable meant "unknown".
 _LAST_VERSION_WITHOUT_SCALARS = 21
 
@@ -42,8 +48,7 @@ def constant(node: NodeDef) -> Value:
             return value
         content = np.frombuffer(packed, dtype).tolist()
     else:
-        field = {"i4": 0, "i8": 1, "f4": 2, "f8": 3, "b1": 4}[dtype.str[1:]]
-        content = getattr(tensor, _CONTENT_FIELDS[field])[:count] or [0]
+        content = getattr(tensor, _CONTENT_FIELDS[value.dtype])[:count] or [0]
         content += content[-1:] * (count - len(content))  # the last element repeats
     return value._replace(content=tuple(content[:count]), is_certain=True)
 
@@ -76,19 +81,20 @@ def placeholder_shape(graph: Graph, node: int, producer_version: int) -> Partial
     """The shape that a Placeholder or an argument insists on."""
     proto, function = graph.nodes[node], graph.function
     if function is not None and node in graph.arguments:
-        position = node - graph.arguments.start
-        attributes = function.arg_attr[position].attr if position in function.arg_attr else {}
-        if "_output_shapes" in attributes and attributes["_output_shapes"].list.shape:
-            return partial_shape(attributes["_output_shapes"].list.shape[0])
-        listed = (
-            function.attr["_input_shapes"].list.shape if "_input_shapes" in function.attr else ()
-        )
-        return partial_shape(listed[position]) if position < len(listed) else None
+        return _argument_shape(function, node - graph.arguments.start)
     if "shape" not in proto.attr:
         return recorded_shape(proto, 0) if proto.op in ops.ARGUMENTS else None
     shape = partial_shape(proto.attr["shape"].shape)
     is_old = proto.op == "Placeholder" and producer_version <= _LAST_VERSION_WITHOUT_SCALARS
     return None if is_old and not shape else shape
+
+
+def _argument_shape(function: FunctionDef, position: int) -> PartialShape:
+    own = function.arg_attr[position].attr if position in function.arg_attr else {}
+    if "_output_shapes" in own and own["_output_shapes"].list.shape:
+        return partial_shape(own["_output_shapes"].list.shape[0])
+    listed = function.attr["_input_shapes"].list.shape if "_input_shapes" in function.attr else ()
+    return partial_shape(listed[position]) if position < len(listed) else None
 
 
 def handle_argument(graph: Graph, node: int) -> Value:
