@@ -219,6 +219,19 @@ def test_an_empty_config_warns(tmp_path, caplog):
     assert "is empty" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{\n// how many\n"batch_size": 4}', r"line 2: .*\nTry: remove the comment"),
+        ('{"feeds": ["a", "b",\n]}', r"\nTry: remove the comma"),
+        ('{"batch_size": 4, "feeds" ["a"]}', r"\nTry: correct the file"),
+    ],
+)
+def test_json_as_people_type_it_gets_the_fix(tmp_path, text, message):
+    with pytest.raises(BadInputError, match=message):
+        resolve(put(tmp_path / "config", text))
+
+
 def test_json_takes_a_size_as_a_number(tmp_path):
     config = put(tmp_path / "c", '{"devices": [{"name": "CPU:0", "memory": 12e9}], "headroom": 0}')
     assert (resolve(config).devices[0].memory, resolve(config).headroom) == (12 * 10**9, 0)

@@ -31,15 +31,8 @@ _PROPERTIES: dict[str, values.Parser] = {
 
 
 def devices(value: object) -> tuple[DeviceSetting, ...]:
-    if isinstance(value, Mapping):
-        described = [
-            {**given, "name": name}
-            if isinstance(given, Mapping)
-            else {"name": name, "memory": given}
-            for name, given in value.items()
-        ]
-    else:
-        described = [one for item in values.items(value, "devices") for one in _describe(item)]
+    listed = value.items() if isinstance(value, Mapping) else values.items(value, "devices")
+    described = [fields for item in listed for fields in _describe(item)]
     found: dict[str, DeviceSetting] = {}
     for device in map(_device, described):
         if found.setdefault(device.name, device) is not device:
@@ -54,7 +47,8 @@ def _describe(item: object) -> list[dict[str, Any]]:
     if isinstance(item, Mapping):
         return [dict(item)]
     if isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str):
-        return [{"name": item[0], "memory": item[1]}]
+        name, given = item
+        return [{**(given if isinstance(given, Mapping) else {"memory": given}), "name": name}]
     if not isinstance(item, str) or not item.strip():
         raise values.unexpected(_DEVICE_EXAMPLE, item)
     described: list[dict[str, Any]] = []
@@ -129,9 +123,8 @@ def _addresses(tasks: object) -> tuple[str, ...]:
     for item in values.items(tasks, 'a list of "host:port"'):
         if not isinstance(item, str):
             raise values.unexpected(_CLUSTER_EXAMPLE, item)
-        addresses += filter(
-            None, (part.strip().removeprefix("grpc://") for part in item.split(","))
-        )
+        parts = (part.strip().removeprefix("grpc://") for part in item.split(","))
+        addresses += filter(None, parts)
     for address in addresses:
         match = _ADDRESS.fullmatch(address)
         if not (match and 0 < int(match[1]) < 2**16):

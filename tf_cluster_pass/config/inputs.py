@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -40,10 +41,7 @@ def parse_shape(value: Any) -> tuple[int, ...]:
     except (BadInputError, TypeError, ValueError):
         expected = 'the largest size of each dimension, as whole numbers such as "8,224,224,3"'
         raise values.unexpected(expected, value) from None
-    elements = 1
-    for size in shape[:_MAX_RANK]:
-        elements *= size or 1
-    if len(shape) > _MAX_RANK or elements > _MAX_ELEMENTS:
+    if len(shape) > _MAX_RANK or math.prod(size or 1 for size in shape) > _MAX_ELEMENTS:
         raise values.unexpected(f"at most {_MAX_RANK} dimensions and under 2^63 elements", value)
     return shape
 

@@ -19,6 +19,9 @@ from tf_cluster_pass.formats.disk import AnyPath, as_path
 from tf_cluster_pass.protos.config_pb2 import Config
 from tf_cluster_pass.settings import Settings
 
+# These are not options, but are given beside them, so a mistyped keyword may mean one.
+_PATH_KEYWORDS = ("config", "dot", "html", "report", "tensorboard")
+
 
 def resolve(
     config: Config | AnyPath | None = None, *, spelled_as_flags: bool = False, **keywords: Any
@@ -41,10 +44,9 @@ def resolve(
 def _check_keywords(keywords: Mapping[str, object]) -> None:
     for keyword in keywords:
         if keyword not in BY_KEYWORD:
-            raise BadInputError(
-                f'There is no option "{keyword}".{did_you_mean(keyword, [*BY_KEYWORD, "config"])}',
-                hint='run "tf-cluster-pass plan --help": each flag has a keyword.',
-            )
+            nearest = did_you_mean(keyword, {*BY_KEYWORD, *_PATH_KEYWORDS} - {keyword})
+            hint = "correct it." if nearest else f"use one of {', '.join(sorted(BY_KEYWORD))}."
+            raise BadInputError(f'There is no option "{keyword}".{nearest}', hint=hint)
 
 
 def _from_config(config: Config | AnyPath | None) -> dict[str, Any]:
@@ -56,7 +58,7 @@ def _from_config(config: Config | AnyPath | None) -> dict[str, Any]:
     if isinstance(config, Config):
         message, place = config, "the config"
     else:
-        file = as_path(config, "a config file, or a Config message")
+        file = as_path(config, "a config file", "give a path or a Config, or set keywords.")
         message, place = read_config(file), f'"{file}"'
     return {
         field.name: _parse(field.name, value, f"{field.name} in {place}", place)

@@ -23,8 +23,8 @@ from tf_cluster_pass.settings import Share
 Parser = Callable[[Any], Any]
 
 OFF_WORDS = ("0", "false", "off", "no", "")
-_WORTH_STATING = 10**6  # a higher bound is named only to a value that is past it
 _ON_WORDS = ("1", "true", "on", "yes")
+_WORTH_STATING = 10**6  # a higher bound is named only to a value that is past it
 _MAX_SHOWN = 200
 
 
