@@ -114,7 +114,7 @@ def check_case(route, seed, folder, **overrides):
 
 FOUND_BY_THE_LONG_MODE = {
     "xla folds a constant on the second CPU": (live_function, 148, {}),
-    "xla on the first CPU of several": (live_session, 5172, {}),
+    "a constant of an xla group is used on another CPU": (live_session, 5172, {}),
     "a variable reaches xla by two routes": (live_function, 5269, {"devices": ["CPU:0"]}),
     "a read waits for a write through data": (live_session, 374, {}),
 }

@@ -25,3 +25,19 @@ def test_each_set_of_fetches_in_a_session_runs_its_own_cluster(backend):
             results, nodes = run_in_session(session, fetches, feeds)
             assert_close(results, wanted)
             assert {"EagerPyFunc", "_XlaRun"} & {node.op for node in nodes}
+
+
+def test_xla_compiles_on_the_first_cpu_of_several():
+    with building() as graph_def:
+        x, half = placeholder(), tf.constant(0.5)
+        with tf.device("CPU:0"):
+            y = layer(tf.maximum(layer(x), half))
+        with tf.device("CPU:1"):
+            tf.minimum(y, half, "y")
+    feeds = {"x:0": values(3, 4)}
+    with session_for(graph_def) as session:
+        expected = session.run("y:0", feeds)
+    with tcp.enable(backend="xla", memory_check=False), session_for(graph_def) as session:
+        results, nodes = run_in_session(session, "y:0", feeds)
+    assert_close(results, expected)
+    assert "_XlaRun" in {node.op for node in nodes}

@@ -76,7 +76,7 @@ class _Requests:
             if buffer is not None:
                 buffer[...] = value
             elif port is not None:
-                shared.append(np.require(value, requirements="CAW"))
+                shared.append(np.require(value, requirements=("C", "A", "W")))
                 request.set_tensor(port, self._tensor(shared[-1], shared_memory=True))
         fresh = {k: _aligned_array(*form) for k, form in self._large_results.items()}
         for k, array in fresh.items():

@@ -146,19 +146,16 @@ class Review:
 
     def _by_live_xla(self, cluster: Cluster) -> str | None:
         """TensorFlow fails the call in these cases, instead of falling back."""
-        if parse_device(cluster.device).type == "CPU" and self._uses_further_cpus:
-            return "TensorFlow cannot compile live clusters in a graph that uses further CPUs"
+        device = parse_device(cluster.device)
+        # It puts the constants that it folds in a cluster on that CPU, wherever the cluster is.
+        if device.type == "CPU" and (device.index or not device.is_local):
+            return "of all CPUs, TensorFlow compiles live clusters only on the local CPU:0"
         graph, boundary = self._plan.program.main, self._compiled_edges[cluster.id]
         handles = [edge for edge in boundary.entering if graph.edge_dtype[edge] == RESOURCE]
         makers = {graph.ops[graph.source[edge]] for edge in handles}
         if len(handles) > 1 and not makers <= ops.VARIABLES | ops.ARGUMENTS:
             return "one variable may reach it by two routes, which XLA refuses"
         return None
-
-    @cached_property
-    def _uses_further_cpus(self) -> bool:
-        devices = map(parse_device, self._devices_in(self._plan.program.main.name))
-        return any(each.type == "CPU" and (each.index or not each.is_local) for each in devices)
 
     def _devices_in(self, name: str) -> set[str]:
         graph, placement = self._plan.program.graphs[name], self._plan.placement

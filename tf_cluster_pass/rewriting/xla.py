@@ -15,6 +15,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.kinds import RESOURCE, VARIANT, Kind
 from tf_cluster_pass.graph.read import read_function
 from tf_cluster_pass.graph.view import Graph
@@ -79,6 +80,23 @@ def label_groups(graph: Graph, parts: Iterable[Part]) -> None:
         label = _LIVE_PREFIX + f"{part.cluster}{part.suffix}".encode()
         for node in compiled_nodes(graph, part.nodes):
             graph.nodes[node].attr[_GROUP].s = label
+            if graph.ops[node] == "Const":
+                _keep_in_place(graph, node)
+
+
+def _keep_in_place(graph: Graph, constant: int) -> None:
+    """TensorFlow may copy a small Const, label and all, to each device that uses it.
+
+    The group would then span devices, which fails the call. A control edge prevents the copies.
+    """
+    users = graph.consumers[constant]
+    if any(graph.devices[user] != graph.devices[constant] for user in users):
+        edge = f"^{graph.names[constant]}"
+        user = next((user for user in users if graph.ops[user] not in ops.MERGES), None)
+        if user is None:
+            del graph.nodes[constant].attr[_GROUP]
+        elif edge not in graph.nodes[user].input:
+            graph.nodes[user].input.append(edge)
 
 
 def unfuse_groups(graph_def: GraphDef) -> None:
