@@ -40,7 +40,7 @@ def any_along(matrix: BoolArray, axis: int) -> BoolArray:
     return np.asarray(matrix.any(axis=axis))
 
 
-def starts_of(counts: Iterable[int] | IntArray) -> IntArray:
+def starts_of(counts: Iterable[int]) -> IntArray:
     """Where each of these runs starts when they are laid end to end, and where the last ends."""
     return ints([0, *counts]).cumsum()
 

@@ -217,6 +217,14 @@ class TestState:
         g.add("y", g.input("x"), shared)
         assert groups(g) == groups(g, fetches=["y"]) == ["init", "shared", "y"]
 
+    def test_each_of_many_initialisers_is_a_run_of_its_own(self, g):
+        count, shared = 1100, g.const("shared")  # more than one bit mask of `Sets` holds
+        for n in range(count):
+            assign(g, f"init{n}", variable(g, f"v{n}"), g.neg(f"value{n}", shared))
+        g.add("y", g.input("x"), shared)
+        expected = {"shared", "y", *(f"init{n} value{n}" for n in range(count))}
+        assert set(groups(g)) == expected
+
     def test_a_fetch_needs_no_input_that_it_did_not_need(self, g):
         g.add("loss", g.neg("y", g.input("x")), g.input("label"))
         assert groups(g, fetches=["y"]) == ["loss", "y"]

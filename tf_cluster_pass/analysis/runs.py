@@ -17,11 +17,13 @@ from __future__ import annotations
 import heapq
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import chain
 
 import numpy as np
 
 from tf_cluster_pass.analysis.frames import Frames
+from tf_cluster_pass.analysis.sets import EMPTY, Sets
 from tf_cluster_pass.arrays import (
     BoolArray,
     IntArray,
@@ -70,27 +72,27 @@ def _by_demand(graph: Graph, frames: Frames, steps: Sequence[Step]) -> tuple[Int
     if is_bare and only_sources_fed and not (has_effect.any() or is_other_sink.any()):
         return np.zeros(len(graph), np.int64), np.zeros(len(graph), np.bool_)  # a single run
 
-    # Each run is a bit, which starts at its outputs and spreads back to all that they need.
+    # Each run starts at its ends, and spreads back to all that they need.
     effects = _ancestors_among(graph, frames, has_effect)
-    runs: dict[tuple[int, int], int] = {}  # by step and set of effects
+    ends = [(number, node) for number, nodes in enumerate(outputs) for node in nodes]
+    ends += [(_UNDECLARED, node) for node in indices(is_other_sink) if effects[node] != EMPTY]
+    run_of, runs = intern((number, effects[node]) for number, node in ends)
+    sets = Sets(len(runs))
     seeds: dict[int, int] = {}
+    of_step = [EMPTY] * len(steps)
+    for (number, node), run in zip(ends, map(sets.only, run_of.tolist()), strict=True):
+        seeds[node] = sets.union(seeds.get(node, EMPTY), run)
+        if number != _UNDECLARED:
+            of_step[number] = sets.union(of_step[number], run)
     skipped: dict[int, int] = {}  # by edge: the runs that feed it, and so do not follow it
-    declared = 0
-    for number, step in enumerate(steps):
-        own = 0
-        for node in outputs[number]:
-            bit = runs.setdefault((number, effects[node]), 1 << len(runs))
-            seeds[node] = seeds.get(node, 0) | bit
-            own |= bit
+    for step, own in zip(steps, of_step, strict=True):
         for edge in indices(fed_edges(graph, step.inputs.values())):
-            skipped[edge] = skipped.get(edge, 0) | own
-        declared |= own
-    for node in indices(is_other_sink):
-        if effects[node]:
-            seeds[node] = runs.setdefault((_UNDECLARED, effects[node]), 1 << len(runs))
-    demand = _spread(frames.order[::-1], graph.target, graph.source, seeds, skipped)
-    label, distinct = intern(demand)
-    return label, np.array([not (is_bare or bits & declared) for bits in distinct])[label]
+            skipped[edge] = sets.union(skipped.get(edge, EMPTY), own)
+    demand = _spread(sets, frames.order[::-1], graph.target, graph.source, seeds, skipped)
+    label, demands = intern(demand)
+    declared = reduce(sets.union, of_step)
+    is_unused = [not is_bare and sets.without(each, declared) == each for each in demands]
+    return label, np.array(is_unused, dtype=np.bool_)[label]
 
 
 def _computed_outputs(step: Step) -> list[int]:
@@ -106,22 +108,24 @@ def _harmless(graph: Graph, step: Step, sinks: BoolArray) -> BoolArray:
 
 
 def _ancestors_among(graph: Graph, frames: Frames, chosen: BoolArray) -> list[int]:
-    """For each node, the set of chosen nodes that it is or depends on, as bits."""
-    seeds = {node: 1 << bit for bit, node in enumerate(indices(chosen))}
-    return _spread(frames.order, graph.source, graph.target, seeds, {})
+    """For each node, the set of chosen nodes that it is or depends on."""
+    sets = Sets(int(chosen.sum()))
+    seeds = {node: sets.only(member) for member, node in enumerate(indices(chosen))}
+    return _spread(sets, frames.order, graph.source, graph.target, seeds, {})
 
 
 def _spread(
+    sets: Sets,
     order: Sequence[int],
     source: IntArray,
     target: IntArray,
     seeds: Mapping[int, int],
     skipped: Mapping[int, int],
 ) -> list[int]:
-    """Carries the seeds' bits along the edges. `order` settles each loop before the next."""
-    bits = [seeds.get(node, 0) for node in range(len(order))]
+    """Carries the seeds' members along the edges. `order` settles each loop before the next."""
+    held = [seeds.get(node, EMPTY) for node in range(len(order))]
     if not seeds:
-        return bits
+        return held
     position, targets = np.argsort(order).tolist(), target.tolist()
     edges_from = grouped(source, np.arange(len(source)), len(order))
     pending, is_pending = sorted(position[node] for node in seeds), set(seeds)
@@ -129,14 +133,12 @@ def _spread(
         node = order[heapq.heappop(pending)]
         is_pending.discard(node)
         for edge in edges_from[node]:
-            other, carried = targets[edge], bits[node]
+            other, carried = targets[edge], held[node]
             if edge in skipped:
-                carried &= ~skipped[edge]
-            # Sharing the integer matters: with thousands of runs, each copy takes kilobytes.
-            united = bits[other] | carried if bits[other] else carried
-            if united != bits[other]:
-                bits[other] = united
+                carried = sets.without(carried, skipped[edge])
+            if (united := sets.union(held[other], carried)) != held[other]:
+                held[other] = united
                 if other not in is_pending:
                     is_pending.add(other)
                     heapq.heappush(pending, position[other])
-    return bits
+    return held
