@@ -62,7 +62,7 @@ def test_running_out_of_time_claims_no_proof(monkeypatch):
     assert "failed" not in str(error)
 
 
-@pytest.mark.parametrize("headroom", [None, Share(0.1)])
+@pytest.mark.parametrize("headroom", [None, Share(0.1), 300 * MIB])
 @pytest.mark.parametrize("case", CASES)
 def test_raising_the_budgets_as_advised_makes_it_fit(case, headroom):
     graph, devices = CASES[case]

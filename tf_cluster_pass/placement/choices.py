@@ -34,7 +34,10 @@ from tf_cluster_pass.placement.pins import NO_PIN, Pins, config_pins, model_pins
 from tf_cluster_pass.placement.sites import Sites
 from tf_cluster_pass.settings import Settings
 
-_CLEAR = "Pass --clear-devices to drop the model's own choices and plan these nodes too."
+_CLEAR = (
+    "Pass --clear-devices (clear_devices=True in Python) to drop the model's own choices and plan "
+    "these nodes too."
+)
 _BY_KERNELS = "other devices lack a kernel for it, or for a node that must be with it"
 _BY_OP_LISTS = "allow_ops or deny_ops keeps it, or a node that must be with it, off other devices"
 _BY_LAYOUT = "its data is channels-first, which not every CPU kernel takes"

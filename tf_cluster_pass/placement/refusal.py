@@ -124,9 +124,8 @@ def _remedies(found: Diagnosis, settings: Settings) -> str:
         remedies.append(f"add {devices} of {format_size(largest.capacity_bytes)}")
     elif found.piece.weight_bytes > largest.usable_bytes:
         remedies.append(f"shard {found.piece.name} in the model's source")
-    kept = 1 - settings.headroom.fraction if isinstance(settings.headroom, Share) else 1.0
-    if kept > 0:
-        remedies.append(_raises({d.name: math.ceil(by / kept) for d, by in found.overfull}))
+    if settings.headroom != Share(1.0):
+        remedies.append(_raises({d.name: _raise_for(d, by, settings) for d, by in found.overfull}))
     if found.available < found.required <= sum(device.capacity_bytes for device in found.listed):
         remedies.append("lower --headroom")
     return ", or ".join(remedies or ["lower --headroom"])
@@ -152,6 +151,13 @@ def _budgets(devices: Sequence[Device]) -> str:
         return "; ".join([*sourced, *more])
     each = {1: "", 2: "both "}.get(len(devices), "all ")
     return ", ".join([*sizes, *more, f"{each}from {devices[0].source}"])
+
+
+def _raise_for(device: Device, excess: int, settings: Settings) -> int:
+    """What its budget must grow by to hold `excess` more, as the headroom takes its part first."""
+    if isinstance(settings.headroom, Share):
+        return math.ceil(excess / (1 - settings.headroom.fraction))
+    return excess + max((settings.headroom or 0) - device.capacity_bytes, 0)
 
 
 def _raises(by_device: Mapping[str, int]) -> str:
