@@ -92,7 +92,8 @@ def main() -> None:
             runs = [
                 (
                     xla_seconds(path, fetch),
-                    *(our_seconds(graph_def, fetch, on) for on in (False, True)),
+                    our_seconds(graph_def, fetch, memory_check=False),
+                    our_seconds(graph_def, fetch, memory_check=True),
                 )
                 for _ in range(arguments.runs)
             ]
