@@ -1,16 +1,18 @@
 """Which nodes of one graph must share a device.
 
-That holds for a `_class` group, for the nodes that drive a loop, and wherever a tensor is
-only a pointer into its device's memory: a resource, a reference, a variant or an old-style handle.
+That holds for a `_class` group, for the nodes that drive a loop (see loop_ties.py), and wherever a
+tensor is only a pointer into its device's memory: a resource, a reference, a variant or an
+old-style handle.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
-from tf_cluster_pass.arrays import BoolArray, IntArray, components, indices, ints, mask_of
+from tf_cluster_pass.analysis.loop_ties import loop_ties
+from tf_cluster_pass.arrays import BoolArray, IntArray, components, ints, mask_of
 from tf_cluster_pass.device_names import DeviceName, parse_device
 from tf_cluster_pass.errors import BadInputError, MalformedGraphError
 from tf_cluster_pass.graph import ops
@@ -75,24 +77,10 @@ def colocation_groups(graph: Graph, spanning_calls: Iterable[int] = ()) -> IntAr
         for node in graph.with_attribute(CLASS_ATTRIBUTE)
         for name in class_names(graph, node)
     ]
-    pairs += _enters_of_one_loop(graph, is_pointer)
+    pairs += loop_ties(graph, is_pointer, spans)
     left, right = ints(pairs).reshape(-1, 2).T
     return components(
         len(graph),
         np.concatenate([graph.source[is_tied], left]),
         np.concatenate([graph.target[is_tied], right]),
     )
-
-
-def _enters_of_one_loop(graph: Graph, is_pointer: BoolArray) -> Iterator[tuple[int, int]]:
-    """Keeps each constant Enter with the loop's Merges.
-
-    A device steps through a loop only if it holds a Merge or receives a value there. On any other,
-    an Enter sends in the first iteration alone, and its consumer then waits for ever. An Enter of
-    a pointer is safe beside its users, which the loop's condition reaches.
-    """
-    first: dict[bytes, int] = {}
-    takes_pointer = mask_of(len(graph), graph.target[is_pointer])
-    for node in indices(graph.is_op(ops.ENTERS) & ~takes_pointer):
-        frame = graph.nodes[node].attr.get("frame_name")
-        yield node, first.setdefault(frame.s if frame else b"", node)

@@ -40,8 +40,8 @@ class Sites:
         return slice(self.start[graph.name], self.start[graph.name] + len(graph))
 
     def where(self, test: Callable[[Kind], object]) -> BoolArray:
-        passes: BoolArray = np.array([bool(test(kind)) for kind in self.kinds], dtype=np.bool_)
-        return np.take(passes, self.kind_of)
+        passes = np.array([bool(test(kind)) for kind in self.kinds], dtype=np.bool_)
+        return np.asarray(passes[self.kind_of])
 
     def of_nodes(self, graph_numbers: IntArray, nodes: IntArray) -> IntArray:
         return ints(self._starts)[graph_numbers] + nodes
