@@ -38,7 +38,7 @@ $(BENCH_MODELS): | $(READY)
 # Some exit with 1 when they miss a target. The others still run.
 bench: $(READY) $(BENCH_MODELS)
 	$(BIN)/python benchmarks/pass_speed.py --models $(BENCH_MODELS)
-	$(BIN)/python benchmarks/scaling.py
+	-$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/file_memory.py
 	$(BIN)/python benchmarks/placement.py --nodes 100000 --devices 16
 	$(BIN)/python benchmarks/live_overhead.py

@@ -316,3 +316,14 @@ def test_a_large_input_is_shared_and_never_written(compute):
         before = x.copy()
         assert_close(run([x]), compute(before))
         np.testing.assert_array_equal(x, before)
+
+
+@pytest.mark.parametrize("same", [tf.identity, lambda x: tf.reshape(x, [5000, 4]), lambda x: x * 1])
+def test_a_large_input_or_result_that_is_another_result_too_keeps_its_value(same):
+    with building() as graph_def:
+        x = placeholder(shape=(5000, 4))
+        tf.identity(same(x), "echo"), tf.identity(same(tf.nn.relu(x + 1, "y")), "twin")
+    cluster = tcp.ClusterGraph(graph_def, ["x"], ["echo:0", "y:0", "twin:0"])
+    run = registry.get_backend("openvino").compile(cluster)
+    given, x = values(5000, 4), values(5000, 4)
+    assert_close([given, *run([given])], [x, x, *[np.maximum(x + 1, 0)] * 2])

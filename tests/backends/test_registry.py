@@ -18,6 +18,11 @@ class Wrong(NumPyBackend):
         run = super().compile(cluster)
         return lambda inputs: [output + 1 for output in run(inputs)]
 
+class Scribbler(NumPyBackend):
+    def compile(self, cluster):
+        run = super().compile(cluster)
+        return lambda inputs: [run(inputs), inputs[0].fill(0)][0]
+
 class Picky(NumPyBackend):
     def compile(self, cluster):
         (x,) = (node for node in cluster.graph_def.node if node.name in cluster.inputs)
@@ -25,7 +30,13 @@ class Picky(NumPyBackend):
             raise RuntimeError("too many rows")
         return super().compile(cluster)
 """
-ENTRY_POINTS = {"numpy": "NumPyBackend", "wrong": "Wrong", "picky": "Picky", "broken": "Missing"}
+ENTRY_POINTS = {
+    "numpy": "NumPyBackend",
+    "wrong": "Wrong",
+    "scribbler": "Scribbler",
+    "picky": "Picky",
+    "broken": "Missing",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -66,6 +77,12 @@ def test_a_wrong_result_is_caught_and_tensorflow_takes_over(graph_def, caplog):
     model = Rewritten(graph_def, "wrong")
     model.check(x=values(3, 4))
     assert model.engine_runs == 0 and "differs from TensorFlow's" in caplog.text
+
+
+def test_an_engine_that_writes_to_its_inputs_never_gets_the_callers(graph_def, caplog):
+    model, x = Rewritten(graph_def, "scribbler"), values(3, 4)
+    model.check(x=x)
+    assert (x == values(3, 4)).all() and "it writes to its inputs" in caplog.text
 
 
 def test_a_refusal_of_one_shape_leaves_the_others_on_the_engine(graph_def, caplog):

@@ -7,6 +7,7 @@ import importlib.util
 import math
 import sys
 import threading
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
@@ -62,11 +63,7 @@ class _Requests:
         ports = {name: port for port in model.inputs for name in port.names}
         self._ports = [ports.get(f"{name}:0") for name in cluster.inputs]  # None if it is unused
         self._result_of, self._output_count = result_of, len(cluster.outputs)
-        self._large_results = {
-            k: (tuple(port.shape), port.element_type.to_dtype())
-            for k, port in enumerate(model.outputs)
-            if port.partial_shape.is_static and math.prod(port.shape) >= _SMALLEST_SHARED
-        }
+        self._large_results = _large_results(model)
         self._idle: list[tuple[Any, list[Any]]] = []
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -100,6 +97,22 @@ class _Requests:
         return request, [
             None if t is None or t.size >= _SMALLEST_SHARED else t.data for t in tensors
         ]
+
+
+def _large_results(model: Any) -> dict[int, tuple[tuple[int, ...], Any]]:
+    """The shape and type of each result that is worth writing straight to its own array.
+
+    One that is also an input, or another result, shares that tensor, and must keep it.
+    """
+    request = model.create_infer_request()
+    ports = [port for port in (*model.inputs, *model.outputs) if port.partial_shape.is_static]
+    users = Counter(request.get_tensor(port).data.ctypes.data for port in ports)
+    arrays = {k: request.get_tensor(p).data for k, p in enumerate(model.outputs) if p in ports}
+    return {
+        k: (array.shape, array.dtype)
+        for k, array in arrays.items()
+        if array.size >= _SMALLEST_SHARED and users[array.ctypes.data] == 1
+    }
 
 
 def _aligned_array(shape: tuple[int, ...], dtype: Any) -> Any:

@@ -1,8 +1,8 @@
 """Runs one cluster on an engine outside of TensorFlow, and keeps TensorFlow's answers.
 
 1. The cluster is compiled for each set of input shapes, at most `max_compiles` times.
-2. Each compile is checked against TensorFlow on the inputs that caused it, and on random ones.
-   So TensorFlow also raises the errors that follow from shapes.
+2. Each compile is checked against TensorFlow on copies of the inputs that caused it, and on random
+   ones. So TensorFlow also raises the errors that follow from shapes.
 3. Whatever the engine refuses or fails at, TensorFlow computes, and the reason is logged once.
    So it does where a tensor is empty, or holds a NaN or an infinity: engines treat those loosely.
 4. Weights are folded in, and we keep the tensors that they were read as. TensorFlow never writes
@@ -12,7 +12,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import threading
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
@@ -137,7 +136,7 @@ class EngineRunner:
         names = [graph.inputs[position] for position in given]
         cluster = ClusterGraph(graph_def, names, graph.outputs, settings.reduced_precision)
         executable = registry.get_backend(self._engine).compile(cluster)
-        if fault := mismatch(graph, expected, executable(list(given.values())), settings):
+        if fault := mismatch(graph, expected, _on_copies(executable, given), settings):
             raise ValueError(fault)
         # A warm-up call on zeros would pass almost any mistake.
         random = np.random.default_rng(0)
@@ -146,7 +145,7 @@ class EngineRunner:
                 value = given[position]
                 given[position] = random.standard_normal(value.shape).astype(value.dtype)
         with suppress(FloatingPointError, tf.errors.OpError):  # the cluster is not for such values
-            actual = executable(list(given.values()))
+            actual = _on_copies(executable, given)
             expected = self._on_tensorflow(inputs | given, weights)
             if all(map(_is_finite, actual)) and (
                 fault := mismatch(graph, expected, actual, settings)
@@ -188,10 +187,19 @@ def mismatch(
     return ""
 
 
+def _on_copies(executable: Executable, inputs: dict[int, Array]) -> Sequence[Array]:
+    """An engine that is not checked yet never sees the caller's memory."""
+    copies = [np.array(value) for value in inputs.values()]
+    outputs = executable(copies)
+    if not all(map(_is_same, inputs.values(), copies)):
+        raise ValueError("it writes to its inputs")
+    return outputs
+
+
 def _identity(weight: Array) -> Hashable:
     if weight.size <= 1:  # a scalar arrives as a copy
         return weight.shape, weight.tobytes()
-    return weight.shape, ctypes.addressof(ctypes.c_char.from_buffer(weight))
+    return weight.shape, weight.ctypes.data
 
 
 def _is_same(old: Array, new: Array) -> bool:
