@@ -327,3 +327,9 @@ def test_a_large_input_or_result_that_is_another_result_too_keeps_its_value(same
     run = registry.get_backend("openvino").compile(cluster)
     given, x = values(5000, 4), values(5000, 4)
     assert_close([given, *run([given])], [x, x, *[np.maximum(x + 1, 0)] * 2])
+
+
+def test_saving_a_loaded_model_again_says_what_to_do_instead(saved, tmp_path):
+    with pytest.raises(ValueError, match="gradients") as caught:
+        tf.saved_model.save(tcp.load(saved), str(tmp_path))
+    assert "tcp.rewrite" in str(caught.value.__cause__)

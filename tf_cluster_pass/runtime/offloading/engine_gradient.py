@@ -6,12 +6,18 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_cluster_pass.errors import UnsupportedGraphError
 from tf_cluster_pass.rewriting import callbacks
 from tf_cluster_pass.tf_internals import script_ops
 
 
 @tf.RegisterGradient(callbacks.GRADIENT)  # type: ignore[untyped-decorator]
 def _gradient(op: Any, *gradients: Any) -> list[Any]:
+    if op is None:  # that is how `tf.saved_model.save` asks
+        raise UnsupportedGraphError(
+            "A model from tcp.load that uses OpenVINO or a compiled loop cannot be saved again.",
+            hint="get a file from tcp.rewrite, with the same options.",
+        )
     shadow = op.graph.get_operation_by_name(f"{op.name}/{callbacks.SHADOW}")
     count, inputs = len(shadow.outputs), list(shadow.inputs)
     pairs = [pair for pair in zip(shadow.outputs, gradients, strict=False) if pair[1] is not None]
