@@ -44,3 +44,4 @@ bench: $(READY) $(BENCH_MODELS)
 	$(BIN)/python benchmarks/live_overhead.py
 	-$(BIN)/python benchmarks/memory.py $(BENCH_MODELS)
 	-$(BIN)/python benchmarks/engines.py --models $(BENCH_MODELS)
+	$(BIN)/tf-cluster-pass bench $(BENCH_MODELS)/towers

@@ -65,6 +65,17 @@ def video() -> Any:
     return keras.Model(frame, layers.Dense(10)(layers.LSTM(32)(features)))
 
 
+def towers(count: int = 8, width: int = 256) -> Any:
+    """Independent branches, which TensorFlow runs side by side."""
+    source, ends = keras.Input((64, width)), []
+    for _ in range(count):
+        value = source
+        for _ in range(3):
+            value = layers.Dense(width, activation="tanh")(value)
+        ends.append(value)
+    return keras.Model(source, layers.Add()(ends))
+
+
 _BUILDERS: dict[str, Callable[[], Any]] = {
     "mobilenet_v2": lambda: cnn(applications.MobileNetV2),
     "resnet50": lambda: cnn(applications.ResNet50),
@@ -73,8 +84,9 @@ _BUILDERS: dict[str, Callable[[], Any]] = {
     "lstm": lstm,
     "elementwise": elementwise,
     "video": video,
+    "towers": towers,
 }
-MODELS = tuple(_BUILDERS)
+MODELS = tuple(name for name in _BUILDERS if name != "towers")  # those that the targets are for
 GRAPHS = ("layered_10000", "layered_100000", "wide_10000", "wide_100000")
 
 
@@ -138,8 +150,8 @@ def build_graph(name: str, barrier: str = BARRIER) -> Any:
 def main() -> None:
     folder = Path(sys.argv[1])
     folder.mkdir(parents=True, exist_ok=True)
-    for name in sys.argv[2:] or (*MODELS, *GRAPHS):
-        if name in MODELS:
+    for name in sys.argv[2:] or (*_BUILDERS, *GRAPHS):
+        if name in _BUILDERS:
             export_model(name, folder)
         else:
             (folder / f"{name}.pb").write_bytes(build_graph(name).SerializeToString())
