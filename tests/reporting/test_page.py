@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 
 import tf_cluster_pass as tcp
@@ -41,6 +43,18 @@ def test_clusters_are_coloured_by_device_with_the_transfer_between(show, split):
     assert fills == page.each("#legend .dot", "getComputedStyle(e).backgroundColor")
     assert len(set(fills)) == 2
     assert page.each(".arrow.transfer text") == ["3 KiB"]
+
+
+def test_transfers_that_cross_each_other_keep_their_sizes_apart(show, g):
+    sent = [g.neg(f"a/{i}", g.neg(f"a/in{i}", g.input(f"x{i}", [256]))) for i in range(2)]
+    for i, op in enumerate(("AddV2", "Mul")):
+        g.neg(f"b/{i}", g.op(f"b/in{i}", op, *sent))
+    options = {"devices": reports.TWO_DEVICES, "pins": {"b/*": "CPU:1", "*": "CPU:0"}}
+    page = show(tcp.plan(g.graph_def, details=True, **options))
+    assert page.each(".arrow.transfer text") == ["1 KiB"] * 4
+    spots = page.each(".arrow .ground", "(({x, y, width}) => [x, y, width])(e.getBBox())")
+    for (x, y, width), (other_x, other_y, _) in itertools.combinations(sorted(spots), 2):
+        assert other_x - x >= width or abs(other_y - y) >= 14
 
 
 def test_each_peak_is_marked_at_its_share_of_the_budget(show, split):

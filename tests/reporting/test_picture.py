@@ -59,7 +59,7 @@ def test_a_tensor_with_two_readers_is_sent_once(g):
     pins = {"a/*": "CPU:0", "x": "CPU:0", "b/*": "CPU:1"}
     for details in (True, False):
         picture = picture_of(outline(g.graph_def, pins=pins, details=details, **options), ROOM)
-        assert [arrow.bytes for arrow in picture.arrows if arrow.is_transfer] == [4000]
+        assert [arrow.bytes for arrow in picture.arrows if arrow.kind == "transfer"] == [4000]
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -73,3 +73,14 @@ def test_no_box_covers_another_or_an_arrow(seed):
     for ((x, y), width), ((other_x, other_y), other_width) in itertools.combinations(items, 2):
         assert y != other_y or abs(x - other_x) > (width + other_width) / 2
     assert all(layout.centres[min(ends)][1] < layout.centres[max(ends)][1] for ends in arrows)
+
+
+def test_each_arrow_between_devices_has_a_size_or_says_why_not(g):
+    sent = g.neg("a/2", g.neg("a/1", g.input("x", [1000])))
+    g.neg("b/2", g.neg("b/1", sent))
+    g.neg("c/2", g.neg("c/1", g.neg("a/4", g.neg("a/3", g.input("empty", [0])))))
+    g.neg("d/2", g.neg("d/1", g.const("d/0"), "^a/2"))
+    devices, pins = {"CPU:0": "1MiB", "CPU:1": "1MiB"}, {"[bcd]/*": "CPU:1", "*": "CPU:0"}
+    picture = picture_of(outline(g.graph_def, devices=devices, pins=pins, memory_check=True), ROOM)
+    crossing = {(arrow.kind, arrow.label) for arrow in picture.arrows if arrow.kind != "local"}
+    assert crossing == {("transfer", "3.9 KiB"), ("transfer", "not counted"), ("control", "")}

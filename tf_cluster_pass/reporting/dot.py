@@ -9,10 +9,10 @@ from tf_cluster_pass.reporting.outline import Outline, outline_of
 from tf_cluster_pass.reporting.palette import device_colours
 from tf_cluster_pass.reporting.picture import Box, Room, picture_of
 from tf_cluster_pass.text import counted, printable, shorten
-from tf_cluster_pass.units import format_size
 
 _ROOM = Room(boxes=400, clusters_abreast=400)  # `dot` is slow for thousands, and no fold opens
 _MAX_LABEL = 80
+_ARROW_STYLES = {"transfer": ", penwidth=2, color=black", "local": "", "control": ", style=dotted"}
 
 
 def render_dot(report: Report) -> str:
@@ -39,9 +39,8 @@ def _graph(outline: Outline, prefix: str, colours: Mapping[str, str]) -> Iterato
     for number, box in enumerate(picture.boxes):
         yield f"{prefix}{number} [{_box_attributes(box, colours[box.device])}];"
     for arrow in picture.arrows:
-        label = _label(format_size(arrow.bytes) if arrow.bytes else "")
-        stress = ", penwidth=2, color=black" if arrow.is_transfer else ""
-        yield f"{prefix}{arrow.source} -> {prefix}{arrow.target} [label={label}{stress}];"
+        attributes = f"label={_label(arrow.label)}{_ARROW_STYLES[arrow.kind]}"
+        yield f"{prefix}{arrow.source} -> {prefix}{arrow.target} [{attributes}];"
 
 
 def _box_attributes(box: Box, colour: str) -> str:

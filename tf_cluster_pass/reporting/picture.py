@@ -21,9 +21,13 @@ from tf_cluster_pass.reporting.outline import Outline, Pair, Tensors, has_data
 from tf_cluster_pass.text import counted
 from tf_cluster_pass.units import format_size
 
+NOT_COUNTED = "not counted"
+
 _FOLDS = 8
 _ARROWS_PER_BOX = 2
 _PLAIN_NAMES = {"_Arg": "Argument", "_Retval": "Result"}
+
+_ArrowKind = Literal["transfer", "local", "control"]  # a transfer is data that crosses devices
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,14 @@ class Arrow:
     source: int
     target: int
     bytes: int
-    is_transfer: bool
+    kind: _ArrowKind
+
+    @property
+    def label(self) -> str:
+        """The plan has no size for a handle, nor for a tensor that none of its calls computes."""
+        if self.bytes:
+            return format_size(self.bytes)
+        return NOT_COUNTED if self.kind == "transfer" else ""
 
 
 @dataclass(frozen=True)
@@ -144,8 +155,9 @@ def _box(outline: Outline, numbers: list[int], is_folded: bool) -> Box:
     units = [outline.units[number] for number in numbers]
     first, nodes = units[0], counted(sum(len(unit.nodes) for unit in units), "node")
     if len(units) > 1 and (is_folded or first.cluster):
-        clusters = counted(sum(unit.cluster is not None for unit in units), "cluster")
-        return Box("fold", numbers, first.device, clusters, nodes)
+        clusters = sum(unit.cluster is not None for unit in units)
+        title = counted(clusters, "cluster") if clusters else "In no cluster"
+        return Box("fold", numbers, first.device, title, nodes)
     if first.left_out is not None:
         caption = first.nodes[0] if len(units) == 1 else nodes
         title = _PLAIN_NAMES.get(first.left_out.op, first.left_out.op)
@@ -161,13 +173,14 @@ def _main_arrows(boxes: Sequence[Box], tensors: Mapping[Pair, Tensors]) -> list[
     arrows = []
     for (source, target), sizes in sorted(tensors.items()):
         here, there = boxes[source].device, boxes[target].device
-        is_transfer = bool(has_data(sizes) and here and there and here != there)
-        arrows.append(Arrow(source, target, sum(sizes.values()), is_transfer))
+        crosses = here and there and here != there
+        kind: _ArrowKind = "control" if not has_data(sizes) else "transfer" if crosses else "local"
+        arrows.append(Arrow(source, target, sum(sizes.values()), kind))
     by_size = sorted(arrows, key=lambda arrow: (arrow.bytes, arrow.source - arrow.target))
     largest_in = {arrow.target: arrow for arrow in by_size}  # the last one stays
     largest_out = {arrow.source: arrow for arrow in by_size}
     largest = {*largest_in.values(), *largest_out.values()}
-    wanted = [a for a in by_size if a in largest or has_data(tensors[a.source, a.target])]
-    ranked = sorted(wanted, key=lambda arrow: (arrow in largest, arrow.is_transfer))
+    wanted = [arrow for arrow in by_size if arrow in largest or arrow.kind != "control"]
+    ranked = sorted(wanted, key=lambda arrow: (arrow in largest, arrow.kind == "transfer"))
     kept = set(ranked[-_ARROWS_PER_BOX * len(boxes) :])
     return [arrow for arrow in arrows if arrow in kept]

@@ -12,9 +12,15 @@ from typing import Any
 
 from tf_cluster_pass.reporting.layout import lay_out
 from tf_cluster_pass.reporting.outline import Outline
-from tf_cluster_pass.reporting.picture import Box, Picture, Room, picture_of, picture_of_part
+from tf_cluster_pass.reporting.picture import (
+    NOT_COUNTED,
+    Box,
+    Picture,
+    Room,
+    picture_of,
+    picture_of_part,
+)
 from tf_cluster_pass.text import counted
-from tf_cluster_pass.units import format_size
 
 _ROOM = Room(boxes=44, clusters_abreast=5)
 _MAX_OPEN_FOLDS = 200  # the outer ones; a click on any other lists its nodes instead
@@ -64,12 +70,7 @@ def _box(box: Box, first_unit: int) -> Drawing:
 
 def _arrows(picture: Picture) -> list[Drawing]:
     return [
-        {
-            "from": arrow.source,
-            "to": arrow.target,
-            "kind": "transfer" if arrow.is_transfer else "local",
-            "label": format_size(arrow.bytes) if arrow.bytes else "",
-        }
+        {"from": arrow.source, "to": arrow.target, "kind": arrow.kind, "label": arrow.label}
         for arrow in picture.arrows
     ]
 
@@ -110,6 +111,10 @@ def _note(outline: Outline, picture: Picture) -> str:
     notes = []
     if any(box.kind == "fold" for box in picture.boxes):
         notes.append("Click a stack to see what it holds.")
+    if any(arrow.kind == "control" for arrow in picture.arrows):
+        notes.append("Dotted arrows carry no data.")
+    if any(arrow.label == NOT_COUNTED for arrow in picture.arrows):
+        notes.append(f'An arrow is "{NOT_COUNTED}" if no planned call sends bytes along it.')
     if picture.hidden_arrows:
         notes.append(f"Not drawn: {counted(picture.hidden_arrows, 'minor arrow')}.")
     if not outline.nodes:

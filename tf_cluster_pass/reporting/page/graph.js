@@ -3,6 +3,8 @@
 const BOX_HEIGHT = { cluster: 46, fold: 46, nodes: 36, body: 36 };
 const MARGIN = 12;
 const SMALLEST_LEGIBLE_SCALE = 0.72;
+const LABEL_HEIGHT = 14;
+const LABEL_STOPS = [0.5, 0.15, 0.85, 0.35, 0.65]; // along a curve, the best first
 
 function drawBox(box, onChoose) {
   const [width, height] = [box.width, BOX_HEIGHT[box.kind]];
@@ -52,11 +54,11 @@ function port(box, towardsX, side) {
   return [x, box.y + side * BOX_HEIGHT[box.kind] / 2];
 }
 
-function drawArrow(arrow, boxes, labelSpots) {
+function drawArrow(arrow, boxes, taken) {
   const upwards = arrow.from > arrow.to;
   const top = boxes[Math.min(arrow.from, arrow.to)];
   const bottom = boxes[Math.max(arrow.from, arrow.to)];
-  const aside = upwards && !arrow.via.length ? 70 : 0; // clear of the arrow the other way
+  const aside = upwards && !arrow.via.length ? 140 : 0; // clear of the arrow the other way
   const points = [
     port(top, (arrow.via.at(0)?.[0] ?? bottom.x) + aside, 1),
     ...arrow.via.flatMap(([x, y]) => [[x, y - 20], [x, y + 20]]),
@@ -78,26 +80,34 @@ function drawArrow(arrow, boxes, labelSpots) {
     svg("path", { d: `M${points[0]}${curves.join("")}` }),
     svg("polygon", { points: `${tipX},${tipY} ${tipX - 4},${base} ${tipX + 4},${base}` }),
   );
-  const spot = arrow.label && freeSpot(points, labelSpots);
+  const spot = arrow.label && claimSpot(arrow, points, taken);
   return { line, label: spot && drawLabel(arrow.label, spot, kind) };
 }
 
-function drawLabel(words, [x, y], kind) {
-  const width = 6.6 * words.length;
-  const ground = svg("rect", { class: "ground", x: x - width / 2, y: y - 7, width, height: 14, rx: 4 });
+function drawLabel(words, { x, y, width }, kind) {
+  const height = LABEL_HEIGHT;
+  const ground = svg("rect", { class: "ground", x: x - width / 2, y: y - height / 2, width, height, rx: 4 });
   return svg("g", { class: kind }, ground, svg("text", { class: "centre", x, y: y + 4 }, words));
 }
 
-// The middle of the first stretch between two rows that no other label covers.
-function freeSpot(points, taken) {
-  for (let i = 0; i + 1 < points.length; i += 2) {
-    const [x, y] = [0, 1].map((axis) => (points[i][axis] + points[i + 1][axis]) / 2);
-    if (taken.every((other) => Math.abs(other[0] - x) > 52 || Math.abs(other[1] - y) > 14)) {
-      taken.push([x, y]);
-      return [x, y];
-    }
-  }
-  return null;
+// The first place between two rows that no other label covers. A transfer's size is always shown.
+function claimSpot(arrow, points, taken) {
+  const width = 6.6 * arrow.label.length;
+  const stretches = points.flatMap((start, i) => (i % 2 ? [] : [[start, points[i + 1]]]));
+  const spots = LABEL_STOPS.flatMap((t) => stretches.map((ends) => ({ ...onCurve(ends, t), width })));
+  const covered = ({ x, y }) => taken.reduce((area, other) => {
+    const across = (width + other.width) / 2 + 2 - Math.abs(other.x - x);
+    return area + Math.max(0, across) * Math.max(0, LABEL_HEIGHT - Math.abs(other.y - y));
+  }, 0);
+  const best = spots.reduce((first, second) => (covered(second) < covered(first) ? second : first));
+  if (covered(best) && arrow.kind !== "transfer") return null;
+  taken.push(best);
+  return best;
+}
+
+// A point of the Bezier curve that drawArrow lays between two points.
+function onCurve([[x0, y0], [x1, y1]], t) {
+  return { x: x0 + (x1 - x0) * t * t * (3 - 2 * t), y: y0 + (y1 - y0) * t * (1.5 - 1.5 * t + t * t) };
 }
 
 function showGraphs(onSelect) {
