@@ -88,7 +88,13 @@ def test_no_output_replaces_the_model(model, tmp_path, keyword):
 
 
 @pytest.mark.parametrize(
-    "outputs", [{"html": "./out.pb"}, {"html": "a", "report": "a"}, {"dot": "folder"}]
+    "outputs",
+    [
+        {"html": "./out.pb"},
+        {"html": "a", "report": "a"},
+        {"dot": "folder"},
+        {"tensorboard": __file__},
+    ],
 )
 def test_outputs_that_clash_are_refused_before_anything_is_written(model, tmp_path, outputs):
     (tmp_path / "folder").mkdir()

@@ -1,6 +1,7 @@
 import pytest
 
 from tf_cluster_pass.config.options import OPTIONS
+from tf_cluster_pass.errors import BadInputError
 from tf_cluster_pass.spelling import python_notes
 
 
@@ -22,3 +23,9 @@ def test_several_flags_share_one_sentence():
 )
 def test_nothing_is_added_where_it_would_not_help(message):
     assert python_notes(message) == []
+
+
+def test_an_error_carries_the_keywords_beside_its_text():
+    error = BadInputError("It is too large.", hint="raise --device.")
+    assert error.__notes__ == ["In Python, --device is devices="]
+    assert "In Python" not in str(error)

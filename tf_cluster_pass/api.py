@@ -13,6 +13,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from dataclasses import dataclass, field
 from typing import Any
 
+from absl import logging
+
 from tf_cluster_pass.config import values
 from tf_cluster_pass.errors import BadInputError
 from tf_cluster_pass.formats.destination import check_output
@@ -24,12 +26,14 @@ from tf_cluster_pass.protos.report_pb2 import DeviceReport, Report
 from tf_cluster_pass.reporting.explain.explain import explain_nodes
 from tf_cluster_pass.reporting.outputs import Outputs, log_warnings
 from tf_cluster_pass.reporting.summary import summary
+from tf_cluster_pass.rewriting.rehearsal import is_rewritten
 from tf_cluster_pass.runtime.bench import Bench, bench as bench_model
 from tf_cluster_pass.runtime.distributed.workers import connect
 from tf_cluster_pass.runtime.ngraph import resolve_settings
 from tf_cluster_pass.runtime.offloading.engines import process_model
 from tf_cluster_pass.runtime.verifying.verification import Verification
 from tf_cluster_pass.runtime.verifying.verify import verify as verify_models
+from tf_cluster_pass.settings import Settings
 from tf_cluster_pass.tf_internals import GraphDef
 
 __all__ = [
@@ -85,15 +89,17 @@ def explain(
 
     A Report that was made with `details=True` answers without planning again.
     """
+    as_flags = options.pop("spelled_as_flags", False)
     if not isinstance(model, Report):
-        with _processed(model, options | {"details": True}) as (_, report):
+        options |= {"details": True, "spelled_as_flags": as_flags}
+        with _processed(model, options) as (_, report):
             model = report
     elif given := [keyword for keyword, value in options.items() if value is not None]:
         raise BadInputError(
             f"A finished Report cannot be planned again with {', '.join(given)}.",
             hint="pass the model's path instead of the Report, or leave the options out.",
         )
-    return explain_nodes(model, node, other)
+    return explain_nodes(model, node, other, with_keywords=not as_flags)
 
 
 def verify(
@@ -137,9 +143,12 @@ def _processed(
 ) -> Iterator[tuple[Model, Report]]:
     """Runs the pass. The Report's files are written after the block, as they may lie in `out`."""
     outputs = Outputs.taken_from(options, source, out)
+    outputs.check_writable()
     asked = resolve_settings(**options)
     settings = outputs.settings_for(asked)
     with _opened(source) as model:
+        if not apply:
+            _warn_of_a_stored_plan(model, settings)
         connect(settings)
         with outputs.also_if_refused(asked):
             report = process_model(
@@ -148,6 +157,16 @@ def _processed(
         log_warnings(report)
         yield model, report
     outputs.write(report, asked)
+
+
+def _warn_of_a_stored_plan(model: Model, settings: Settings) -> None:
+    """Whoever asks about a rewritten model and names no devices expects the plan that it holds."""
+    if settings.memory_check and not settings.devices and is_rewritten(model.meta_graphs[0]):
+        logging.warning(
+            "%s is already rewritten, but this is a new plan for the visible devices. To see the "
+            "plan that it holds, give the options that it was rewritten with.",
+            f'"{model.path}"' if model.path else "The graph",
+        )
 
 
 def _tolerance(value: float | str) -> float:

@@ -162,3 +162,18 @@ def test_a_warning_is_printed_once_whatever_handlers_exist(cli, monkeypatch):
     monkeypatch.setattr(logging.root, "handlers", [logging.StreamHandler()])
     for _ in range(2):
         assert cli("plan model.pb").err.count("Unknown dimensions") == 1
+
+
+def test_explain_adds_the_keywords_for_a_python_caller_only(cli):
+    printed = cli("explain model.pb layer0/tanh --disabled-ops Tanh --no-memory-check").out
+    answer = tcp.explain("model.pb", "layer0/tanh", disabled_ops="Tanh", memory_check=False)
+    before, note, after = answer.partition(" In Python, --disabled-ops is disabled_ops=")
+    assert note
+    assert f"{before}{after}\n" == printed
+    assert "In Python" not in cli("explain model.pb layer0/tanh --device CPU:0=1KiB", 3).out
+
+
+def test_a_new_plan_of_a_rewritten_model_is_not_passed_off_as_its_own(cli):
+    cli(f"rewrite model.pb -o out.pb {TWO}")
+    assert "already rewritten" in cli("explain out.pb x").err
+    assert "already rewritten" not in cli(f"plan out.pb {TWO}").err + cli("plan model.pb").err

@@ -225,3 +225,17 @@ def test_xla_is_advised_for_a_loop_but_not_for_a_plain_call(looping):
 def test_an_op_type_leads_to_the_nodes_that_have_it(split):
     with pytest.raises(tcp.BadInputError, match=r'(?s)group of 4 nodes.*"layer0/matmul"'):
         tcp.explain(split, "MatMul")
+
+
+def test_a_node_of_a_loop_is_not_said_to_run_always(looping):
+    inside, outside = (tcp.explain(looping, name) for name in ("inner_sin", "before"))
+    assert "whenever its graph runs" in inside
+    assert "while (StatelessWhile) in __inference_serve" in inside
+    assert "always" in outside
+    assert "Run by" not in outside
+
+
+def test_a_clustered_node_has_the_settings_that_move_it(split):
+    text = tcp.explain(split, "layer3/tanh")
+    assert "--disabled-ops Tanh takes it out. --pin chooses its device." in text
+    assert "takes it out" not in tcp.explain(split, "layer0/tanh", "layer3/tanh")

@@ -59,7 +59,7 @@ def _explain(**flags: Any) -> int:
         show(tcp.explain(**flags))
     except DoesNotFitError as error:
         if error.report is not None:
-            show(tcp.explain(error.report, flags["node"], flags["other"]))
+            show(tcp.explain(error.report, flags["node"], flags["other"], spelled_as_flags=True))
         raise
     return DONE
 

@@ -58,6 +58,16 @@ class Outputs:
         _check(files, [path for path in given if isinstance(path, str | os.PathLike) and path], out)
         return cls(files)
 
+    def check_writable(self) -> None:
+        """Call it before the work. A failure after it would come with the model already written."""
+        for keyword, path in self.files.items():
+            folder = next(filter(os.path.exists, path.absolute().parents))
+            if not os.path.isdir(folder):
+                raise BadInputError(
+                    f'The {keyword} output cannot be written: "{folder}" is a file, not a folder.',
+                    hint="choose another path.",
+                )
+
     def absolute(self) -> Outputs:
         """The same files, wherever the program's working folder is by then."""
         return Outputs({keyword: path.absolute() for keyword, path in self.files.items()})

@@ -32,7 +32,7 @@ _LEFT_OUT_REMEDIES: dict[int, str] = {
 _EDGE_WORDS: dict[int, tuple[str, str]] = {
     report_pb2.DEADNESS: (
         "the two sides run under different conditions",
-        "No safe setting: as one cluster, a branch that is not taken would stop them both.",
+        "No safe setting: as one cluster, both would be skipped whenever either is.",
     ),
     report_pb2.STATICINPUT: (
         "an input has to be known at compile time",

@@ -8,16 +8,18 @@ from tf_cluster_pass.errors import BadInputError
 from tf_cluster_pass.graph import ops
 from tf_cluster_pass.protos.report_pb2 import Report
 from tf_cluster_pass.reporting.explain.lookup import Match, find_nodes
-from tf_cluster_pass.reporting.explain.node import describe_node, label_of
+from tf_cluster_pass.reporting.explain.node import callers_of, describe_node, places_of
 from tf_cluster_pass.reporting.explain.pair import why_apart
 from tf_cluster_pass.reporting.outline import outline_of
 from tf_cluster_pass.reporting.reasons import left_out_remedy
+from tf_cluster_pass.spelling import python_notes
 from tf_cluster_pass.text import listed, printable
 
 _MAX_ANSWERS = 3
 
 
-def explain_nodes(report: Report, name: str, other: str | None = None) -> str:
+def explain_nodes(report: Report, name: str, other: str | None, *, with_keywords: bool) -> str:
+    """Advice names a setting by its flag. `with_keywords` adds its name in Python."""
     if not report.graphs:
         raise BadInputError(
             "There is nothing to explain: the pass was switched off.",
@@ -31,17 +33,24 @@ def explain_nodes(report: Report, name: str, other: str | None = None) -> str:
     matches = find_nodes(report, name)
     if other is None:
         sections = [_tails_only(name, matches)]
-        sections += [_one(report, match) for match in matches[:_MAX_ANSWERS]]
+        sections += [_one(report, match, is_alone=True) for match in matches[:_MAX_ANSWERS]]
         sections.append(_others(matches[_MAX_ANSWERS:]))
     else:
         sections = _two(report, matches, find_nodes(report, other))
     if report.failure:
         sections.append(["The model does not fit. This describes the plan that came nearest."])
+    if with_keywords:
+        sections = [list(map(_with_keywords, lines)) for lines in sections]
     return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
 
 
-def _one(report: Report, match: Match) -> list[str]:
-    return describe_node(report, outline_of(match.graph), match.node)
+def _with_keywords(line: str) -> str:
+    is_advice = line.lstrip().startswith("To change:")
+    return " ".join([line, *python_notes(line)]) if is_advice else line
+
+
+def _one(report: Report, match: Match, *, is_alone: bool = False) -> list[str]:
+    return describe_node(report, outline_of(match.graph), match.node, is_alone=is_alone)
 
 
 def _tails_only(name: str, matches: Sequence[Match]) -> list[str]:
@@ -81,15 +90,8 @@ def _in_different_graphs(report: Report, first: Match, second: Match) -> list[st
     lines = ["They are apart.", "- They are in different graphs, and a cluster never spans two."]
     remedies = []
     for match in (first, second):
-        callers = [
-            (graph, node)
-            for graph in report.graphs
-            for node in graph.nodes
-            if match.graph.name in node.calls
-        ]
-        if callers:
-            places = [f"{label_of(node)} in {graph.name}" for graph, node in callers]
-            lines.append(f"    {match.graph.name} is called by {listed(places, 2)}.")
+        if callers := callers_of(report, match.graph):
+            lines.append(f"    {match.graph.name} is called by {places_of(callers)}.")
         for graph, node in callers[:1]:
             groups = (group for group in graph.left_out if node.name in group.nodes)
             remedies += [(node.op in ops.CALLS, left_out_remedy(group)) for group in groups]
