@@ -1,7 +1,7 @@
 """The array types that the package shares, and small operations on labels and edge lists.
 
 A model may have thousands of tiny graphs, for which the cost of a NumPy call is all that counts.
-So these use array methods, which are several times cheaper than the `np.` functions around them.
+So these make few calls, and cheap ones: `count_nonzero` costs a third of `any` or `all`.
 """
 
 from __future__ import annotations
@@ -17,6 +17,8 @@ BoolArray = npt.NDArray[np.bool_]
 FloatArray = npt.NDArray[np.float64]
 
 Value = TypeVar("Value", bound=Hashable)
+
+_FEW = 32  # up to this many values, plain Python beats a handful of NumPy calls
 
 
 def ints(values: Any) -> IntArray:
@@ -59,6 +61,9 @@ def distinct(values: IntArray) -> IntArray:
 
 def distinct_pairs(first: IntArray, second: IntArray) -> tuple[IntArray, IntArray]:
     """The pairs in ascending order, each once. No value may be negative."""
+    if len(first) <= _FEW:
+        pairs = sorted(set(zip(first.tolist(), second.tolist(), strict=True)))
+        return ints([left for left, _ in pairs]), ints([right for _, right in pairs])
     base = int(second.max(initial=0)) + 1
     keys = distinct(first * base + second)
     return keys // base, keys % base
@@ -73,16 +78,17 @@ def joint_labels(first: IntArray, *others: IntArray) -> IntArray:
     """Labels that are equal exactly where all of the given, non-negative labels are."""
     labels = first
     for other in others:
-        if other.any():
+        if np.count_nonzero(other != other[:1]):
             labels = ints(np.unique(labels * (other.max() + 1) + other, return_inverse=True)[1])
     return labels
 
 
 def grouped(keys: IntArray, values: IntArray, size: int) -> list[list[int]]:
     """For each key below `size`, its values in their given order."""
-    ordered = values[keys.argsort(kind="stable")].tolist()
-    ends = np.bincount(keys, minlength=size).cumsum().tolist()
-    return [ordered[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+    groups: list[list[int]] = [[] for _ in range(size)]
+    for key, value in zip(keys.tolist(), values.tolist(), strict=True):
+        groups[key].append(value)
+    return groups
 
 
 def sums(keys: IntArray, values: IntArray, size: int) -> IntArray:
@@ -105,7 +111,7 @@ def maxima(keys: IntArray, values: IntArray, size: int) -> IntArray:
 
 def roots(parent: IntArray) -> IntArray:
     """The end of each item's chain of parents, where an item is its own parent."""
-    while ((jumped := parent[parent]) != parent).any():
+    while np.count_nonzero((jumped := parent[parent]) != parent):
         parent = jumped
     return parent
 
@@ -124,7 +130,7 @@ def components(size: int, left: IntArray, right: IntArray) -> IntArray:
 
 def topological_order(size: int, source: IntArray, target: IntArray) -> list[int]:
     """The vertices, sources first. Those on or behind a cycle are missing."""
-    if (source < target).all():
+    if not np.count_nonzero(source >= target):
         return list(range(size))
     successors = grouped(source, target, size)
     waiting = np.bincount(target, minlength=size).tolist()

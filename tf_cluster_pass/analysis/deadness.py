@@ -46,7 +46,7 @@ def find_deadness(
     sometimes_fed: Collection[Tensor] = (),
 ) -> Deadness:
     """A `fed` tensor is live whatever produces it. Those `sometimes_fed` are a subset of them."""
-    if not graph.is_op(ops.SWITCHES | ops.RECEIVES | ops.ENTERS).any():
+    if not graph.has_op(ops.SWITCHES | ops.RECEIVES | ops.ENTERS):
         return Deadness(Predicates(), np.full(len(graph), ALWAYS, dtype=np.int64))
     irregular: set[int] = set()
     for _ in range(_OPTIMISTIC_ROUNDS):

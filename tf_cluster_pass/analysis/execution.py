@@ -44,7 +44,7 @@ def execution_order(
     rounds = _play_out(is_active, source[timed], target[timed], gate[timed])
     order = list(chain.from_iterable(rounds))
     round_of = np.full(size, -1, dtype=np.int64)
-    round_of[order] = np.repeat(np.arange(len(rounds)), [len(running) for running in rounds])
+    round_of[order] = [number for number, running in enumerate(rounds) for _ in running]
     if not is_active.all():
         producers = grouped(target[~timed], source[~timed], size)
         order = _with_producers_just_before([*order, *indices(~is_active)], producers)
@@ -83,11 +83,11 @@ def _play_out(
 ) -> list[list[int]]:
     """The active vertices that run in each round. A gate opens when nothing else can run."""
     size = len(is_active)
-    gated = gate > 0
-    successors = grouped(source[~gated], target[~gated], size)
+    is_free = gate == 0
+    successors = grouped(source[is_free], target[is_free], size)
     held: dict[int, list[tuple[int, int]]] = {}
-    for switch, number, user in ints([source, gate, target]).T[gated].tolist():
-        held.setdefault(switch, []).append((number, user))
+    for edge in indices(~is_free):
+        held.setdefault(int(source[edge]), []).append((int(gate[edge]), int(target[edge])))
     counts = np.bincount(target, minlength=size)
     waiting, queue = counts.tolist(), deque(indices(is_active & (counts == 0)))
     closed: dict[int, list[int]] = {}  # the users behind each gate, the innermost gate last

@@ -24,6 +24,7 @@ from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.view import Graph
 
 ROOT = 0
+_LOOP_OPS = ops.ENTERS | ops.EXITS | ops.NEXT_ITERATIONS
 _LONGEST_CYCLE_SHOWN = 12
 
 
@@ -55,16 +56,15 @@ def find_frames(graph: Graph) -> Frames:
 
 
 def _find_frames(graph: Graph) -> Frames:
-    is_enter, is_exit = graph.is_op(ops.ENTERS), graph.is_op(ops.EXITS)
-    is_next = graph.is_op(ops.NEXT_ITERATIONS)
-    is_back = is_next[graph.source] & graph.is_op(ops.MERGES)[graph.target]
+    is_back = graph.is_op(ops.NEXT_ITERATIONS)[graph.source] & graph.is_op(ops.MERGES)[graph.target]
     source, target = graph.source[~is_back], graph.target[~is_back]
     order = topological_order(len(graph), source, target)
     if len(order) < len(graph):
         raise _cycle_error(graph, [], source, target, order)
-    if not (is_enter | is_exit | is_next).any():
+    if not graph.has_op(_LOOP_OPS):
         return Frames([""], [ROOT], np.zeros(len(graph), np.int64), is_back, source, target, order)
 
+    is_enter, is_exit = graph.is_op(ops.ENTERS), graph.is_op(ops.EXITS)
     names, parents, frame_of = _assign_frames(graph, order, is_enter, is_exit)
     _check_frames(graph, names, parents, frame_of)
     loop_vertex = frame_of + len(graph) - 1

@@ -51,11 +51,12 @@ class Layout:
 
 def _number_tensors(graph: Graph) -> tuple[IntArray, IntArray]:
     """Each node's first tensor, and the tensor on each edge or NONE."""
-    is_known = graph.where(lambda kind: kind.definition)[graph.source]
-    capped = np.minimum(graph.source_slot, _MAX_UNKNOWN_OUTPUTS - 1)
-    slot = np.where(is_known, graph.source_slot, capped)
-    # An unknown op has as many outputs as are read.
-    counts = ints([len(k.outputs) if k.definition else 1 for k in graph.kinds])[graph.kind_of]
-    np.maximum.at(counts, graph.source, slot + 1)
+    slot, counts = graph.source_slot, graph.output_counts
+    if not graph.is_known.all():
+        # An unknown op has as many outputs as are read.
+        capped = np.minimum(slot, _MAX_UNKNOWN_OUTPUTS - 1)
+        slot = np.where(graph.is_known[graph.source], slot, capped)
+        counts = np.where(graph.is_known, counts, 1)
+        np.maximum.at(counts, graph.source, slot + 1)
     first = starts_of(counts.tolist())
     return first, np.where(slot != CONTROL, first[graph.source] + slot, NONE)

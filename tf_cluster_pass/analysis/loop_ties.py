@@ -28,9 +28,9 @@ _MOVED = ops.SWITCHES | ops.ENTERS | ops.EXITS | ops.NEXT_ITERATIONS
 
 def loop_ties(graph: Graph, is_pointer: BoolArray, spans: BoolArray) -> Iterator[tuple[int, int]]:
     """Pairs of nodes. `is_pointer` is by edge, and `spans` marks the calls that span devices."""
-    is_enter = graph.is_op(ops.ENTERS)
-    if not is_enter.any():
+    if not graph.has_op(ops.ENTERS):
         return
+    is_enter = graph.is_op(ops.ENTERS)
     # An Enter without a consumer of its value is not moved, so its own device counts too.
     anchors: dict[bytes, int] = {}
     takes_pointer = mask_of(len(graph), graph.target[is_pointer])

@@ -50,6 +50,8 @@ def check(clustering: Clustering, settings: Settings) -> None:
 def _deadness(clustering: Clustering, unit: IntArray) -> Violations:
     facts, graph = clustering.facts, clustering.graph
     own = facts.deadness.of_node
+    if (own == ALWAYS).all():
+        return
     of_unit = np.full(len(graph), ALWAYS, dtype=np.int64)
     of_unit[unit[own != ALWAYS]] = own[own != ALWAYS]
     actual = of_unit[unit]

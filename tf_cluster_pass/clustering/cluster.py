@@ -74,7 +74,7 @@ def cluster_graph(
     is_kept = marking.is_marked
     if settings.deassign_clusters:
         sizes = np.bincount(grouping.group, weights=~graph.is_op(_TRIVIAL_OPS))
-        is_kept &= sizes[grouping.group] >= settings.min_cluster_size
+        is_kept = is_kept & (sizes[grouping.group] >= settings.min_cluster_size)
     cluster_of = np.full(len(graph), NO_CLUSTER, dtype=np.int64)
     cluster_of[is_kept] = intern(grouping.group[is_kept].tolist())[0]
     return Clustering(facts, names, device_of, affinity, cluster_of, marking, grouping)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -46,7 +47,7 @@ class Marking:
     refusals: Sequence[Refusal]
     refusal_of: IntArray  # by node: an index into `refusals`, or MARKED
 
-    @property
+    @cached_property
     def is_marked(self) -> BoolArray:
         return np.asarray(self.refusal_of == MARKED)
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
-from tf_cluster_pass.arrays import IntArray, indices, ints, topological_order
+from tf_cluster_pass.arrays import BoolArray, IntArray, indices, topological_order
 from tf_cluster_pass.clustering.cluster import Clustering
 from tf_cluster_pass.protos import report_pb2
 
@@ -19,9 +19,9 @@ def edge_reasons(clustering: Clustering) -> IntArray:
     """One EdgeReason for each edge. Merging is maximal, so what nothing else explains is a path."""
     graph, grouping = clustering.graph, clustering.grouping
     source, target = graph.source, graph.target
-    is_marked, pair = clustering.marking.is_marked, _pair_numbers(clustering)
+    is_marked = clustering.marking.is_marked
 
-    def differs(by_node: IntArray) -> np.ndarray:
+    def differs(by_node: IntArray) -> BoolArray:
         return np.asarray(by_node[source] != by_node[target])
 
     may_follow = grouping.acceptable[source] == grouping.predicate[target]
@@ -29,12 +29,15 @@ def edge_reasons(clustering: Clustering) -> IntArray:
         report_pb2.UNSUPPORTED: ~(is_marked[source] & is_marked[target]),
         report_pb2.DEADNESS: differs(grouping.predicate) & ~may_follow,
         report_pb2.SAMECLUSTER: ~differs(grouping.group),
-        report_pb2.STATICINPUT: np.isin(pair, pair[grouping.is_cut]),
+        report_pb2.STATICINPUT: _is_beside_cut(clustering),
         report_pb2.DEVICE: differs(clustering.device_of),
         report_pb2.OTHERRUN: differs(clustering.facts.runs.label),
         report_pb2.OTHERBACKEND: differs(clustering.affinity),
     }
-    return ints(np.select(list(cases.values()), list(cases), report_pb2.PATHEXISTS))
+    reasons = np.full(len(source), report_pb2.PATHEXISTS, dtype=np.int64)
+    for reason, applies in reversed(cases.items()):  # the first that applies is the one
+        reasons[applies] = reason
+    return reasons
 
 
 def evidence(clustering: Clustering, reasons: IntArray) -> dict[int, list[str]]:
@@ -54,9 +57,13 @@ def evidence(clustering: Clustering, reasons: IntArray) -> dict[int, list[str]]:
     return {edge: by_pair[pairs[edge]] for edge in indices(explained)}
 
 
-def _pair_numbers(clustering: Clustering) -> IntArray:
-    graph, group = clustering.graph, clustering.grouping.group
-    return ints(group[graph.source] * (group.max(initial=0) + 1) + group[graph.target])
+def _is_beside_cut(clustering: Clustering) -> BoolArray:
+    """The edges that join the same two groups as a cut static input does."""
+    graph, group, is_cut = clustering.graph, clustering.grouping.group, clustering.grouping.is_cut
+    if not is_cut.any():
+        return is_cut
+    pair = group[graph.source] * (group.max() + 1) + group[graph.target]
+    return np.isin(pair, pair[is_cut])
 
 
 class _Detours:

@@ -11,7 +11,7 @@ from itertools import chain
 
 import numpy as np
 
-from tf_cluster_pass.arrays import IntArray, indices, ints
+from tf_cluster_pass.arrays import indices, ints
 from tf_cluster_pass.errors import MalformedGraphError
 from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.calls import functions_named
@@ -50,27 +50,22 @@ def _check_inputs(graph: Graph) -> None:
         raise graph.malformed(
             node, "lists a control input before a data input: expected the control inputs last."
         )
-    expected = _by_node(graph, [len(kind.inputs) for kind in graph.kinds])
-    for node in indices((expected >= 0) & (expected != actual))[:1]:
+    expected = ints([len(kind.inputs) for kind in graph.kinds])[graph.kind_of]
+    for node in indices(graph.is_known & (expected != actual))[:1]:
         raise graph.malformed(
             node, f"has the wrong number of inputs: expected {expected[node]}, got {actual[node]}."
         )
 
 
 def _check_outputs(graph: Graph) -> None:
-    available = _by_node(graph, [len(kind.outputs) for kind in graph.kinds])[graph.source]
-    for edge in indices((available >= 0) & (graph.source_slot >= available))[:1]:
+    available = graph.output_counts[graph.source]
+    for edge in indices(graph.is_known[graph.source] & (graph.source_slot >= available))[:1]:
         count, source = available[edge], graph.describe(int(graph.source[edge]))
         expected = f"expected an index from 0 to {count - 1}" if count else "it has no outputs"
         raise graph.malformed(
             int(graph.target[edge]),
             f"takes output {graph.source_slot[edge]} of {source}: {expected}.",
         )
-
-
-def _by_node(graph: Graph, by_kind: list[int]) -> IntArray:
-    """Each node's count, or -1 where its op is unknown."""
-    return np.where(graph.where(lambda kind: kind.definition), ints(by_kind)[graph.kind_of], -1)
 
 
 def _check_dtypes(graph: Graph) -> None:

@@ -17,12 +17,16 @@ def slot_number(text: str) -> int | None:
     return int(text) if is_number else None
 
 
+def may_name_list(text: str) -> bool:
+    return text.count(":") == 1
+
+
 def spell_out(graph: Graph) -> dict[int, list[str]]:
     """For each node of a function that names a whole list, its inputs with one name a tensor."""
     return {
         node: [single for text in proto.input for single in _tensors_in(graph, text)]
         for node, proto in enumerate(graph.nodes)
-        if 1 in [text.count(":") for text in proto.input[:]]
+        if any(map(may_name_list, proto.input))
     }
 
 

@@ -38,10 +38,9 @@ def fed_edges(graph: Graph, fed: Iterable[Tensor]) -> BoolArray:
 def needed(graph: Graph, outputs: Iterable[Tensor], fed: Iterable[Tensor] = ()) -> BoolArray:
     """The nodes that run to give `outputs`. The producer of a fed tensor need not."""
     fed = frozenset(fed)
-    kept = ~fed_edges(graph, fed)
-    producers = (
-        graph.producers
-        if kept.all()
-        else grouped(graph.target[kept], graph.source[kept], len(graph))
-    )
+    if fed:
+        kept = ~fed_edges(graph, fed)
+        producers = grouped(graph.target[kept], graph.source[kept], len(graph))
+    else:
+        producers = graph.producers
     return reached(producers, (output.node for output in outputs if output not in fed))

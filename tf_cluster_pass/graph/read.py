@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from tf_cluster_pass.arrays import IntArray, indices, intern, ints
+from tf_cluster_pass.arrays import IntArray, intern, ints
 from tf_cluster_pass.errors import MalformedGraphError
 from tf_cluster_pass.graph.checks import check_edges, check_nodes
-from tf_cluster_pass.graph.input_names import InputParser, spell_out
+from tf_cluster_pass.graph.input_names import InputParser, may_name_list, spell_out
 from tf_cluster_pass.graph.kinds import KindTable
 from tf_cluster_pass.graph.view import CONTROL, MAIN, Graph
 from tf_cluster_pass.tf_internals import FunctionDef, GraphDef, NodeDef
@@ -61,12 +61,7 @@ def read_function(
         # The suffix is TensorFlow's own. A result often has the name of a node or an argument.
         nodes.append(_boundary_node("_Retval", f"{result.name}_RetVal", result.type, position))
         nodes[-1].input.append(function.ret[result.name])
-    graph = replace(
-        _unconnected(signature.name, nodes, table or KindTable(functions), named=first_result),
-        function=function,
-        arguments=range(own, first_result),
-        results=range(first_result, len(nodes)),
-    )
+    graph = _unconnected(signature.name, nodes, table or KindTable(functions), named=first_result)
     for name in function.control_ret.values():
         if name not in graph.index:
             raise MalformedGraphError(
@@ -74,7 +69,14 @@ def read_function(
                 node=name,
             )
     control_results = sorted(graph.index[name] for name in function.control_ret.values())
-    return _connect(replace(graph, control_results=tuple(control_results)))
+    graph = replace(
+        graph,
+        function=function,
+        arguments=range(own, first_result),
+        results=range(first_result, len(nodes)),
+        control_results=tuple(control_results),
+    )
+    return _connect(graph)
 
 
 def _boundary_node(op: str, name: str, dtype: int, position: int) -> NodeDef:
@@ -106,21 +108,22 @@ def _unconnected(
 
 def _connect(graph: Graph) -> Graph:
     check_nodes(graph)
-    if graph.function is not None:
-        graph = replace(graph, spelled_out=spell_out(graph))
     texts, counts = _input_names(graph)
-    target = np.repeat(np.arange(len(graph), dtype=np.int64), counts)
+    if graph.function is not None and any(map(may_name_list, texts)):
+        graph = replace(graph, spelled_out=spell_out(graph))
+        texts, counts = _input_names(graph)
+    target = np.arange(len(graph), dtype=np.int64).repeat(counts)
     # Most inputs are a bare node name. Only the others are parsed.
     find = graph.index.get
     source = ints([find(text, -1) for text in texts])
     slot = np.zeros(len(texts), dtype=np.int64)
-    unparsed = indices(source < 0)
-    if unparsed:
+    unparsed = np.flatnonzero(source < 0)
+    if len(unparsed):
         parser = InputParser(graph)
         owners = target[unparsed].tolist()
-        pairs = ints([parser.parse(texts[e], n) for e, n in zip(unparsed, owners, strict=True)])
-        source[unparsed], slot[unparsed] = pairs[:, 0], pairs[:, 1]
-    position = np.arange(len(texts)) - np.repeat(np.cumsum(counts) - counts, counts)
+        pairs = [parser.parse(texts[e], n) for e, n in zip(unparsed.tolist(), owners, strict=True)]
+        source[unparsed], slot[unparsed] = zip(*pairs, strict=True)
+    position = np.arange(len(texts)) - (counts.cumsum() - counts)[target]
     target_slot = np.where(slot == CONTROL, CONTROL, position)
     graph = replace(graph, source=source, source_slot=slot, target=target, target_slot=target_slot)
     check_edges(graph)

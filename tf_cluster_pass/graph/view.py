@@ -55,11 +55,20 @@ class Graph:
         """How many nodes the proto itself holds."""
         return len(self) - len(self.arguments) - len(self.results)
 
-    @property
+    @cached_property
     def tensor_count(self) -> int:
         """How many outputs the proto's own nodes have, as far as their ops are known."""
-        by_kind = ints([len(kind.outputs) for kind in self.kinds])
-        return int(by_kind[self.kind_of[: self.own_count]].sum())
+        return int(self.output_counts[: self.own_count].sum())
+
+    @cached_property
+    def output_counts(self) -> IntArray:
+        """By node; 0 where the op is not known."""
+        return ints([len(kind.outputs) for kind in self.kinds])[self.kind_of]
+
+    @cached_property
+    def is_known(self) -> BoolArray:
+        """The nodes whose inputs and outputs an op's definition gives."""
+        return self.where(lambda kind: kind.definition)
 
     def kind(self, node: int) -> Kind:
         return self.kinds[int(self.kind_of[node])]
@@ -76,10 +85,21 @@ class Graph:
 
     def where(self, test: Callable[[Kind], object]) -> BoolArray:
         """The nodes whose kind passes `test`."""
-        return np.array([bool(test(kind)) for kind in self.kinds], dtype=np.bool_)[self.kind_of]
+        return self._by_node([bool(test(kind)) for kind in self.kinds])
 
     def is_op(self, ops: Container[str]) -> BoolArray:
-        return self.where(lambda kind: kind.op in ops)
+        return self._by_node([kind.op in ops for kind in self.kinds])
+
+    def _by_node(self, by_kind: list[bool]) -> BoolArray:
+        return np.array(by_kind)[self.kind_of] if any(by_kind) else np.zeros(len(self), np.bool_)
+
+    def has_op(self, ops: frozenset[str]) -> bool:
+        """A quick test, by which most small graphs skip the work for loops and branches."""
+        return not ops.isdisjoint(self._op_types)
+
+    @cached_property
+    def _op_types(self) -> frozenset[str]:
+        return frozenset(kind.op for kind in self.kinds)
 
     def with_attribute(self, name: str) -> list[int]:
         return indices(self.where(lambda kind: name in kind.attribute_names))
@@ -87,7 +107,7 @@ class Graph:
     @cached_property
     def first_edge(self) -> IntArray:
         """Node `i` has the input edges from `first_edge[i]` up to `first_edge[i + 1]`."""
-        return ints(np.searchsorted(self.target, np.arange(len(self) + 1)))
+        return ints(self.target.searchsorted(np.arange(len(self) + 1)))
 
     def input_edges(self, node: int) -> range:
         return range(self.first_edge[node], self.first_edge[node + 1])
@@ -124,7 +144,7 @@ class Graph:
     @cached_property
     def reads_reference(self) -> BoolArray:
         """The nodes that are given a reference, even if they only want its value."""
-        return mask_of(len(self), self.target[self.edge_dtype > REFERENCE_OFFSET].tolist())
+        return mask_of(len(self), self.target[self.edge_dtype > REFERENCE_OFFSET])
 
     @cached_property
     def expected_dtype(self) -> IntArray:
@@ -136,7 +156,7 @@ class Graph:
         table = ints([dtype for dtypes in by_kind for dtype in dtypes] + [0])
         kinds = self.kind_of[nodes]
         known = (slots >= 0) & (slots < counts[kinds])
-        return table[np.where(known, (np.cumsum(counts) - counts)[kinds] + slots, -1)]
+        return table[np.where(known, (counts.cumsum() - counts)[kinds] + slots, -1)]
 
     def tensor_name(self, tensor: Tensor) -> str:
         name = self.names[tensor.node]
