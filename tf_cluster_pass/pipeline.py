@@ -29,6 +29,7 @@ from tf_cluster_pass.placement.result import Placement
 from tf_cluster_pass.planning import Plan, make_plan
 from tf_cluster_pass.protos.report_pb2 import Report
 from tf_cluster_pass.reporting.build import FORMAT_VERSION, build_report
+from tf_cluster_pass.rewriting.dead_nodes import drop_dead_nodes
 from tf_cluster_pass.rewriting.devices import apply_devices, clear_devices, restore_devices
 from tf_cluster_pass.rewriting.encapsulate import expand_clusters
 from tf_cluster_pass.rewriting.inline import inline_calls
@@ -100,7 +101,8 @@ def _read(meta_graph: MetaGraphDef, settings: Settings, is_live: bool) -> Progra
         if settings.clear_devices:
             clear_devices(meta_graph)
         program = read_program(meta_graph, settings, is_live)
-        while inline_calls(program):
+        wraps_clusters = settings.backend != "none"
+        while inline_calls(program) or (wraps_clusters and drop_dead_nodes(program)):
             del program  # it is stale, and as large as the next one
             program = read_program(meta_graph, settings, is_live)
     return program

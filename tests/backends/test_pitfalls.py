@@ -405,3 +405,17 @@ def test_independent_towers_still_run_side_by_side():
     )
     assert len(spans) == 8
     assert any(later[0] < earlier[1] for earlier, later in itertools.pairwise(spans))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_node_that_no_result_needs_does_not_start_to_run(backend):
+    def step(turn, x):
+        y = layer(x)
+        _ = tf.math.special.bessel_j0(tf.gather(x, [100])) + y
+        return turn + 1, y
+
+    with building() as graph_def:
+        tf.identity(tf.while_loop(lambda turn, _: turn < 2, step, (0, placeholder()))[1], "y")
+    model = Rewritten(graph_def, backend)
+    model.check(x=values(3, 4))
+    assert model.engine_runs

@@ -48,6 +48,7 @@ class RandomProgram(tf.Module):
 
     def __call__(self, x, flags, choice):
         y = self.run(x, flags, choice)
+        _ = tf.gather(x, [100]) + y  # it would fail, but nothing needs it
         return {"y": y, "total": tf.reduce_sum(y) + tf.reduce_sum(x)}
 
 

@@ -49,6 +49,8 @@ class Offer:
         refusals = self._by_node(graph, devices)
         if graph is self._program.main:
             refusals |= _named_from_outside(self._program)
+        else:
+            refusals |= _never_awaited(graph)
         if self._name == registry.XLA:
             refusals |= _stranded_lists(graph, refusals)
         if self._name != registry.CALL:
@@ -207,6 +209,14 @@ def _named_from_outside(program: Program) -> dict[int, str]:
         **dict.fromkeys(indices(may_be_fed), "the model's loader may feed it"),
         **dict.fromkeys(indices(~is_needed), "no signature or fetch needs it"),
     }
+
+
+def _never_awaited(body: Graph) -> dict[int, str]:
+    """In a cluster such a node would run, where TensorFlow may have skipped it."""
+    is_needed = reached(body.producers, (*body.results, *body.control_results))
+    return dict.fromkeys(
+        indices(~is_needed[: body.own_count]), "no result of its function needs it"
+    )
 
 
 def _stranded_lists(graph: Graph, refusals: dict[int, str]) -> dict[int, str]:

@@ -14,9 +14,11 @@ from tf_cluster_pass.backends import registry
 from tf_cluster_pass.device_names import parse_device
 from tf_cluster_pass.errors import DoesNotFitError
 from tf_cluster_pass.formats.model import Model
+from tf_cluster_pass.graph.build import read_program
 from tf_cluster_pass.graph.view import MAIN
 from tf_cluster_pass.protos.report_pb2 import Report
 from tf_cluster_pass.rewriting import rehearsal
+from tf_cluster_pass.rewriting.dead_nodes import drop_dead_nodes
 from tf_cluster_pass.runtime.sample_runs.execute import copy_of
 from tf_cluster_pass.settings import DeviceSetting, Settings
 from tf_cluster_pass.tf_internals import MetaGraphDef
@@ -43,6 +45,8 @@ def with_fixed_devices(source: Model, settings: Settings) -> tuple[Model, Settin
 def stored_report(source: Model, settings: Settings) -> Report:
     """`settings.backend` is the model's one back end, or "auto" if it has several."""
     model, settings = with_fixed_devices(source, settings)
+    if settings.backend != registry.NONE:  # as planning does
+        drop_dead_nodes(read_program(model.meta_graphs[0], settings))
     stored = _tagged_clusters(model.meta_graphs[0])
     # "auto" cuts clusters in its own way, also when it then chooses one engine or none.
     reports = []
