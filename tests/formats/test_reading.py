@@ -55,11 +55,12 @@ def test_optional_leading_fields_may_be_missing(tmp_path):
         TEXT.encode("utf-8-sig"),
         TEXT.replace("\n", "\r\n").encode("utf-16"),
         ("\N{BYTE ORDER MARK}" + TEXT).encode("utf-16-be"),
+        TEXT.encode("utf-16-le"),
         f"# modèle\n{TEXT}".replace("\n", "\r\n").encode(),
         f"\n\n# a comment\n{TEXT}".replace("\n", "\r").encode(),
         f"# {'é' * 5000}\n{TEXT}".encode(),
     ],
-    ids=["bom", "utf-16", "utf-16-be", "crlf", "cr", "long comment"],
+    ids=["bom", "utf-16", "utf-16-be", "utf-16 without a mark", "crlf", "cr", "long comment"],
 )
 def test_text_as_editors_save_it_reads_like_a_clean_file(tmp_path, data):
     model = read(put(tmp_path / "mes modèles" / "a b.pbtxt", data))

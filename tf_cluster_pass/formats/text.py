@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import re
 from itertools import islice
@@ -20,14 +19,19 @@ _UNKNOWN_FIELD = re.compile(r'Message type "([\w.]+)" has no field named "(.*?)"
 _UNKNOWN_VALUE = re.compile(r'Enum type "([\w.]+)" has no value named (\w+)')
 _BAD_JSON_FIELD = re.compile(r"Failed to parse (\w+) field: ")
 _POSITION = re.compile(r"^\d+:\d+ : ('.*': )?", re.DOTALL)
+_UTF16_STARTS = {  # a byte-order mark, or else two ASCII characters
+    "utf-16": re.compile(rb"\xff\xfe|\xfe\xff"),
+    "utf-16-le": re.compile(rb"(?:[\s!-~]\0){2}"),
+    "utf-16-be": re.compile(rb"(?:\0[\s!-~]){2}"),
+}
 _MAX_REASON_LENGTH = 200
 _MAX_LINES_NAMED = 8
 
 
 def decode_text(data: bytes) -> str:
-    """UTF-8, or UTF-16 after a byte-order mark. Raises UnicodeDecodeError."""
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    """UTF-8 or UTF-16, with or without a byte-order mark. Raises UnicodeDecodeError."""
+    found = (encoding for encoding, start in _UTF16_STARTS.items() if start.match(data))
+    return data.decode(next(found, "utf-8-sig"))
 
 
 def decode_file(data: bytes, path: Path) -> str:
