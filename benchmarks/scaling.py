@@ -30,6 +30,7 @@ import tf_cluster_pass as tcp
 
 MAX_GROWTH = 13
 MAX_PROCESS_MIB = 4096
+MAX_SECONDS = 10  # for 100,000 nodes, or fewer
 
 FLOAT, BOOL = tf.float32.as_datatype_enum, tf.bool.as_datatype_enum
 FLOATS = {"list": {"type": [FLOAT]}}
@@ -171,7 +172,8 @@ def report_growth(shape: str, nodes: int, memory_check: bool) -> bool:
         f"process {large.process_mib:4.0f} MiB",
         flush=True,
     )
-    return max(slower, larger) <= MAX_GROWTH and large.process_mib < MAX_PROCESS_MIB
+    is_quick = small.seconds < MAX_SECONDS * max(nodes / 100_000, 1)
+    return is_quick and max(slower, larger) <= MAX_GROWTH and large.process_mib < MAX_PROCESS_MIB
 
 
 def main() -> int:
