@@ -37,6 +37,14 @@ def call(g, name, callee, *inputs):
     return g.node(name, "PartitionedCall", *inputs, Tin=floats, Tout=floats, f=named)
 
 
+def split(g, sizes, axis):
+    sizes, axis = (
+        g.node(name, "Const", dtype=tf.int32, value=tf.make_tensor_proto(value))
+        for name, value in (("sizes", sizes), ("axis", axis))
+    )
+    return g.op("bad", "SplitV", "input", sizes, axis, num_split=2, Tlen=tf.int32)
+
+
 MALFORMED = {
     'there is no node "inpt". Did you mean "input"': lambda g: g.neg("bad", "inpt"),
     'expected 1 node "bad", found 2': lambda g: (g.neg("bad", "input"), g.neg("bad", "input")),
@@ -65,6 +73,8 @@ MALFORMED = {
     "value of the wrong type: expected float32, got int32": lambda g: g.neg(
         "y", g.node("bad", "Const", dtype=tf.float32, value=tf.make_tensor_proto(1))
     ),
+    r'"sizes" as input 1: expected rank 1, got the shape \[1, 2]': lambda g: split(g, [[1, 3]], 0),
+    r'"axis" as input 2: expected rank 0, got the shape \[2]': lambda g: split(g, [1, 3], [0, 0]),
     "has no op type": lambda g: g.node("bad", "", "input"),
     "is not a device name": lambda g: g.neg("bad", "input", device="/gpu:one"),
     "found no Enter": lambda g: g.op("bad", "Exit", "input"),

@@ -10,6 +10,7 @@ from tf_cluster_pass.analysis.colocation import colocation_groups
 from tf_cluster_pass.analysis.deadness import Deadness, find_deadness
 from tf_cluster_pass.analysis.frames import Frames, find_frames
 from tf_cluster_pass.analysis.runs import Runs, find_runs
+from tf_cluster_pass.analysis.shapes.safety import check_constant_ranks
 from tf_cluster_pass.analysis.static_inputs import StaticInputs, find_static_inputs
 from tf_cluster_pass.arrays import BoolArray, IntArray, mask_of
 from tf_cluster_pass.graph.program import Program
@@ -39,6 +40,7 @@ def analyse(program: Program, graph: Graph, settings: Settings) -> Facts:
     named = [output.node for step in steps for output in step.outputs]
     named += program.kept if graph is program.main else graph.control_results
     frames = find_frames(graph)
+    check_constant_ranks(graph)
     return Facts(
         graph,
         frames,

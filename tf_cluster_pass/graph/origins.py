@@ -11,7 +11,7 @@ from tf_cluster_pass.graph.view import Graph, Tensor
 
 
 def origin(graph: Graph, tensor: Tensor) -> Tensor:
-    while graph.ops[tensor.node] == "Identity":
+    while graph.ops[tensor.node] == "Identity" and graph.is_known[tensor.node]:
         tensor = graph.input(tensor.node, 0)
     return tensor
 

@@ -18,6 +18,10 @@ from tf_cluster_pass.analysis.shapes.values import (
     Site,
     partial_shape,
 )
+from tf_cluster_pass.arrays import indices
+from tf_cluster_pass.graph import ops
+from tf_cluster_pass.graph.origins import origin
+from tf_cluster_pass.graph.view import Graph
 from tf_cluster_pass.tf_internals import AttrValue
 
 # Far above any real tensor, and far enough below 2**63 for a product not to overflow.
@@ -59,6 +63,24 @@ def may_ask(site: Site, attributes: Mapping[str, AttrValue], operands: Sequence[
         and all(_is_at_most(shape, MAX_CONTENT) for shape in spelling_shapes)
         and _has_safe_ranks(site, operands)
     )
+
+
+def check_constant_ranks(graph: Graph) -> None:
+    """Refuses a Const of such a rank, as a back end that imports its cluster asks regardless."""
+    for node in indices(graph.is_op(_RANKS) & graph.is_known):
+        for slot, ranks in _RANKS[graph.ops[node]].items():
+            source = graph.nodes[origin(graph, graph.input(node, slot)).node]
+            if source.op not in ops.CONSTANTS or "value" not in source.attr:
+                continue
+            shape = [size.size for size in source.attr["value"].tensor.tensor_shape.dim]
+            # TensorFlow takes any single element for a scalar.
+            if not (math.prod(shape) == 1 if ranks == _SCALAR else len(shape) in ranks):
+                wanted = f"{ranks.start}{' or more' * (len(ranks) > 1)}"
+                raise graph.malformed(
+                    node,
+                    f'cannot take "{source.name}" as input {slot}: expected rank {wanted}, got '
+                    f"the shape {shape}.",
+                )
 
 
 def _has_safe_ranks(site: Site, operands: Sequence[Operand]) -> bool:
