@@ -154,10 +154,11 @@ def _is_between_work(clustering: Clustering) -> BoolArray:
 def _add_edge_counts(entry: GraphReport, clustering: Clustering, reasons: IntArray) -> None:
     graph = clustering.graph
     # TensorFlow ties each source to _SOURCE, each sink to _SINK, and those two together.
-    implicit = (np.diff(graph.first_edge) == 0).sum() + graph.is_sink.sum() + 1
-    entry.edge_counts.add(reason=NOTANOP, count=int(implicit))
-    for (reason,), count in _count_rows(reasons):
-        entry.edge_counts.add(reason=reason, count=count)
+    sources = np.count_nonzero(graph.first_edge[:-1] == graph.first_edge[1:])
+    entry.edge_counts.add(reason=NOTANOP, count=sources + np.count_nonzero(graph.is_sink) + 1)
+    for reason, count in enumerate(np.bincount(reasons).tolist()):
+        if count:
+            entry.edge_counts.add(reason=reason, count=count)
 
 
 def _add_links(
@@ -166,6 +167,8 @@ def _add_links(
     graph, cluster_of = clustering.graph, clustering.cluster_of
     near, far = cluster_of[graph.source], cluster_of[graph.target]
     edges = np.flatnonzero((near != far) & (near != NO_CLUSTER) & (far != NO_CLUSTER))
+    if not len(edges):
+        return
     links = {}
     for (source, target, reason), count in _count_rows(near[edges], far[edges], reasons[edges]):
         if (source, target) not in links:
