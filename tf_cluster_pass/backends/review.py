@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -38,6 +39,8 @@ from tf_cluster_pass.tf_internals import FunctionDef
 
 _MAX_REASON_LENGTH = 300
 _OTHER_BATCH_OFFSET = 2
+_SMALLEST_BLANKED_WEIGHT = 4096  # elements
+_UNTRIED = "its shapes are not known, so its loop or branch is untried"
 
 
 def review_clusters(plan: Plan) -> None:
@@ -90,7 +93,8 @@ class Review:
         return None
 
     def standalone(self, cluster: Cluster) -> Standalone:
-        return self._standalone(cluster, cluster.nodes, self._edges[cluster.id])
+        function = self._function(cluster, cluster.nodes, self._edges[cluster.id])
+        return standalone(function, self._plan.program.functions)
 
     @cached_property
     def _edges(self) -> dict[int, Boundary]:
@@ -110,10 +114,10 @@ class Review:
             found = boundaries(graph, parts, visible_tensors(program, graph))
             yield from zip((cluster.id for cluster in clusters), found, strict=True)
 
-    def _standalone(self, cluster: Cluster, nodes: Sequence[int], edge: Boundary) -> Standalone:
-        program, function = self._plan.program, FunctionDef()
-        fill_function(function, program.graphs[cluster.graph], Part(cluster.id, "", nodes), edge)
-        return standalone(function, program.functions)
+    def _function(self, cluster: Cluster, nodes: Sequence[int], edge: Boundary) -> FunctionDef:
+        graph, function = self._plan.program.graphs[cluster.graph], FunctionDef()
+        fill_function(function, graph, Part(cluster.id, "", nodes), edge)
+        return function
 
     def _by_xla(self, cluster: Cluster) -> str | None:
         graph, bodies = self._plan.program.graphs[cluster.graph], bodies_in(self._plan, cluster)
@@ -126,19 +130,16 @@ class Review:
         ):
             return None
         boundary = self._compiled_edges[cluster.id]
-        alone = self._standalone(cluster, compiled_nodes(graph, cluster.nodes), boundary).plain()
+        function = self._function(cluster, compiled_nodes(graph, cluster.nodes), boundary)
+        _blank_weights(function)
+        alone = standalone(function, self._plan.program.functions).plain()
         # Branches and loop variables whose shapes agree at one batch size may not at another.
         for is_other_batch in (False, True) if bodies else (False,):
             values = self._planned.entering(graph, boundary, is_other_batch)
-            trial = values is not None and _trial_graph(alone, graph, list(boundary.inputs), values)
-            if not trial:
-                is_needed = bodies and not is_other_batch
-                return (
-                    "its shapes are not known, so its loop or branch is untried"
-                    if is_needed
-                    else None
-                )
             try:
+                trial = _trial_graph(alone, graph, list(boundary.inputs), values)
+                if trial is None:
+                    return _UNTRIED if bodies and not is_other_batch else None
                 registry.get_backend(registry.XLA).compile(trial)
             except (tf.errors.OpError, ValueError, TypeError) as error:
                 return f"XLA refuses it: {gist(error)}"
@@ -169,10 +170,22 @@ def _has_options(kind: Kind) -> bool:
     return bool(declared - {"value", *(kind.typing or ())} or static_slots(kind))
 
 
+def _blank_weights(function: FunctionDef) -> None:
+    """A trial copies its graph many times, and needs only the shape of a large weight."""
+    for node in function.node_def:
+        if node.op == "Const" and tf.as_dtype(node.attr["dtype"].type).is_floating:
+            tensor = node.attr["value"].tensor
+            shape = [dimension.size for dimension in tensor.tensor_shape.dim]
+            if math.prod(shape) >= _SMALLEST_BLANKED_WEIGHT:
+                tensor.CopyFrom(tf.make_tensor_proto(1.0, tensor.dtype, shape))
+
+
 def _trial_graph(
-    alone: Standalone, graph: Graph, inputs: Sequence[Tensor], values: Sequence[Value]
+    alone: Standalone, graph: Graph, inputs: Sequence[Tensor], values: Sequence[Value] | None
 ) -> ClusterGraph | None:
     """The cluster at the planned shapes. None if TensorFlow could not run it at those either."""
+    if values is None:
+        return None
     shapes, known = {}, {}
     for position, (tensor, value) in enumerate(zip(inputs, values, strict=True)):
         if position not in alone.static_inputs:
@@ -185,10 +198,14 @@ def _trial_graph(
             return None
     graph_def = alone.specialised(shapes, known)
     try:
-        with tf.Graph().as_default():
+        with tf.Graph().as_default() as imported:
             tf.import_graph_def(graph_def)
     except (ValueError, tf.errors.OpError):
         return None
+    for op in imported.get_operations():
+        sizes = (size for t in (*op.inputs, *op.outputs) if t.shape.rank for size in t.shape[1:])
+        if "Conv" in op.type and 0 in sizes:  # XLA would divide by it, which ends the process
+            raise ValueError(f"a tensor of its {op.type} has a dimension of 0")
     return ClusterGraph(graph_def, [alone.inputs[position] for position in shapes], alone.outputs)
 
 

@@ -80,7 +80,9 @@ def fill_function(function: FunctionDef, graph: Graph, part: Part, boundary: Bou
     function.attr[marks.NOT_INLINED].b = True
     # Two models may be imported into one graph, where equal names must mean equal functions.
     digest = hashlib.sha256(f"{part.backend} {graph.name}".encode())
-    digest.update(function.SerializeToString(deterministic=True))
+    header = FunctionDef(signature=signature, ret=function.ret, control_ret=function.control_ret)
+    for piece in (header, *function.node_def):  # all at once would copy every weight twice
+        digest.update(piece.SerializeToString(deterministic=True))
     signature.name = f"cluster_{part.cluster}_x{digest.hexdigest()[:16]}"
 
 
