@@ -419,3 +419,56 @@ def test_a_node_that_no_result_needs_does_not_start_to_run(backend):
     model = Rewritten(graph_def, backend)
     model.check(x=values(3, 4))
     assert model.engine_runs
+
+
+def spin(x):
+    """A loop whose cluster has no constant, and so no control input."""
+
+    def step(turn, x):
+        return turn + 1, tf.math.special.bessel_j0(tf.tanh(tf.sin(x) * x))
+
+    return tf1.while_loop(lambda turn, _: turn < 2, step, (0, x))[1]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_tf1_loop_with_a_cluster_can_be_inlined_into_a_branch(backend):
+    def run(graph_def):
+        wrapped = tf1.wrap_function(
+            lambda x: tf.import_graph_def(graph_def, {"x:0": x}, ["y:0"])[0],
+            [tf.TensorSpec([None, 4])],
+        )
+        in_branch = tf.function(lambda x: tf.cond(x[0, 0] < 9, lambda: wrapped(x), lambda: x))
+        return in_branch(tf.constant(values(3, 4)))
+
+    with building(control_flow_v2=False) as graph_def:
+        tf.identity(spin(placeholder()), "y")
+    model = Rewritten(graph_def, backend)
+    assert_close(run(model.graph_def), run(graph_def))
+    assert Rewritten(model.graph_def, backend).graph_def == model.graph_def
+
+
+def test_a_session_runs_a_cluster_in_a_loop_in_a_branch_of_a_function_that_it_keeps():
+    for _ in range(6):  # Grappler's order of functions follows a hash of their numbered names
+        branch = tf.function(
+            lambda x: tf.cond(x[0, 0] < 9, lambda: spin(x), lambda: x),
+            autograph=False,
+            experimental_attributes={"_noinline": True},
+        )
+        with building() as graph_def:
+            tf.identity(branch(placeholder()), "y")
+        model = Rewritten(graph_def, "call")
+        model.check(x=values(3, 4))
+    again = tcp.optimize(model.graph_def, fetches=["y"]).graph_def
+    assert not any("_tf_data_function" in function.attr for function in again.library.function)
+
+
+def test_xla_is_not_given_a_convolution_without_channels():
+    with building() as graph_def:
+        x = tf.exp(placeholder(shape=(2, 8, 8, 4)))
+        tf.tanh(tf.nn.conv2d_transpose(x, values(3, 3, 4, 4), [2, 16, 16, 4], 2, name="up"), "y")
+    sizes = next(node for node in graph_def.node if node.name == "up/output_shape")
+    sizes.attr["value"].tensor.CopyFrom(tf.make_tensor_proto([2, 16, 16, 0]))
+    for node in graph_def.node:
+        node.attr.pop("_output_shapes", None)
+    report = tcp.optimize(graph_def, backend="xla").report
+    assert "dimension of 0" in report.graphs[0].clusters[0].fallback_reason
