@@ -117,6 +117,7 @@ FOUND_BY_THE_LONG_MODE = {
     "a constant of an xla group is used on another CPU": (live_session, 5172, {}),
     "a variable reaches xla by two routes": (live_function, 5269, {"devices": ["CPU:0"]}),
     "a read waits for a write through data": (live_session, 374, {}),
+    "a Case in a TF1 loop takes only constants": (live_session, 15826, {}),
 }
 
 

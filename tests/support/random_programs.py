@@ -36,12 +36,52 @@ _PLAIN = [
 ]
 
 
+def _checked(a, b):
+    with tf.control_dependencies([tf.debugging.assert_equal(tf.shape(a), tf.shape(b))]):
+        return tf.debugging.check_numerics(a, "a") - 0.5 * b
+
+
+def _normalised(a, b):
+    mean, variance = tf.nn.moments(a, [1], keepdims=True)
+    return (a - mean) * tf.math.rsqrt(variance + 1.0) + tf.nn.gelu(b)
+
+
+def _through_text(a, b):
+    rows = tf.strings.to_number(tf.strings.as_string(tf.shape(a)[0]))
+    return a / rows + b[::-1]
+
+
+# These cut clusters, or suit only some engines.
+_AWKWARD = [
+    _checked,
+    _normalised,
+    _through_text,
+    lambda a, b: tf.map_fn(lambda row: tf.tanh(row) + b[0], a),
+    lambda a, b: tf.scan(lambda total, row: 0.5 * total + row, a) - b,
+    lambda a, b: a + tf.reduce_sum(tf.boolean_mask(b, tf.range(tf.shape(b)[0]) > 0), axis=0),
+    lambda a, b: tf.cast(tf.cast(a, tf.float64) * 0.3, tf.float32) + tf.math.top_k(b, WIDTH)[0],
+    lambda a, b: a * tf.random.stateless_uniform(tf.shape(b), [1, 2]),
+    lambda a, b: tf.tanh(tf.einsum("ij,kj,kl->il", a, b, b)),
+    lambda a, b: tf.nn.conv1d(a[..., None], tf.fill([3, 1, 1], 0.3), 1, "SAME")[..., 0] + b,
+    lambda a, b: tf.pad(a[1:], [[0, 1], [0, 0]]) + tf.cumsum(b, axis=1) / WIDTH,
+    lambda a, b: tf.stack(tf.unstack(a, WIDTH, axis=1)[:2] * 2, axis=1) * tf.ones_like(b),
+]
+
+
+class _Draw(random.Random):
+    """Most seeds keep to the plain ops, which make the larger clusters."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.ops = _PLAIN + _AWKWARD if seed % 7 in (0, 2, 4) else _PLAIN
+
+
 class RandomProgram(tf.Module):
     """Makes its variables in the current graph. The same seed gives the same program."""
 
     def __init__(self, seed):
         super().__init__()
-        draw, values = random.Random(seed), np.random.default_rng(seed)
+        draw, values = _Draw(seed), np.random.default_rng(seed)
         shapes = [(WIDTH, WIDTH)] * 3 + [(WIDTH,)] * 2
         self.held = [tf.Variable(values.uniform(-0.5, 0.5, s).astype(np.float32)) for s in shapes]
         self.run = _block(draw, tuple(self.held), draw.randint(1, 6), depth=0)
@@ -69,7 +109,7 @@ def _step(draw, variables, depth):
         ["plain"] * 4 + ["dense", "dense", "lookup", "state"] + ["nested"] * (4 - 2 * depth)
     )
     plain, matrix, state = (
-        draw.choice(_PLAIN),
+        draw.choice(draw.ops),
         draw.choice(variables[:3]),
         draw.choice(variables[3:]),
     )
