@@ -24,6 +24,7 @@ _NODE_FIELDS = {
     "MetaGraphDef": ("graph_def",),
     "GraphDef": ("node", "library"),
     "FunctionDefLibrary": ("function",),
+    "FunctionDef": ("node_def",),
 }
 _LENGTH_DELIMITED = 2
 _SHORT_PIECE_BYTES = 1024
