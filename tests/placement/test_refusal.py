@@ -107,3 +107,11 @@ def test_pins_that_overfill_one_device_are_blamed():
 
 def test_sizes_that_round_alike_are_given_in_bytes():
     assert "104,857,600 bytes on 1 device" in str(placed(tables(100), cpus(100)).failure)
+
+
+def test_weights_that_are_too_large_only_together_are_not_told_to_be_sharded():
+    graph_def = tables(6, 6)
+    first, second = (node for node in graph_def.node if node.op == "VarHandleOp")
+    second.attr["_class"].list.s.append(f"loc:@{first.name}".encode())
+    error = placed(graph_def, cpus(10, 10)).failure
+    assert "with the weights tied to it, 12 MiB" in str(error) and "shard" not in error.hint

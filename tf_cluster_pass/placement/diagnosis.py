@@ -27,6 +27,7 @@ class Piece:
     name: str
     bytes: int
     weight_bytes: int
+    tied_bytes: int = 0  # the part of `weight_bytes` that is not the weight it is named after
 
 
 @dataclass(frozen=True)
@@ -98,11 +99,11 @@ def _piece_of(attempt: Attempt, members: IntArray) -> Piece:
     tasks, trace = attempt.problem.tasks, attempt.trace
     resident, transient = tasks.resident[members], tasks.transient[members]
     weights = np.flatnonzero(np.isin(trace.weight_op, members))
+    name, tied = trace.op_name(members[np.argmax(transient)]), 0
     if len(weights) and resident.sum() > transient.max():
-        name = trace.weight_names[weights[np.argmax(trace.weight_bytes[weights])]]
-    else:
-        name = trace.op_name(members[np.argmax(transient)])
-    return Piece(name, int(resident.sum() + transient.max()), int(resident.sum()))
+        sizes = trace.weight_bytes[weights]
+        name, tied = trace.weight_names[weights[np.argmax(sizes)]], int(sizes.sum() - sizes.max())
+    return Piece(name, int(resident.sum() + transient.max()), int(resident.sum()), tied)
 
 
 def _devices_needed(found: Diagnosis) -> int | None:

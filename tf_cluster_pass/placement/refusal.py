@@ -97,11 +97,19 @@ def _devices(found: Diagnosis, verb: str) -> str:
 
 def _largest(found: Diagnosis) -> str:
     piece, size = found.piece, found.largest_device.usable_bytes
-    text = f"{piece.name}, {_apart(piece.bytes, min(piece.bytes, size))}"
+    name = f"{piece.name} with the weights tied to it" if _is_tied(found) else piece.name
+    text = f"{name}, {_apart(piece.bytes, min(piece.bytes, size))}"
     if format_size(piece.weight_bytes) == format_size(piece.bytes):
         return text
     weights, rest = map(format_size, (piece.weight_bytes, piece.bytes - piece.weight_bytes))
     return f"{text} (weights {weights}, activations {rest})"
+
+
+def _is_tied(found: Diagnosis) -> bool:
+    """Whether the piece's weights are too large for a device only together."""
+    piece = found.piece
+    size = found.largest_device.usable_bytes
+    return piece.weight_bytes - piece.tied_bytes <= size < piece.weight_bytes
 
 
 def _nearest(found: Diagnosis) -> str:
@@ -122,6 +130,11 @@ def _remedies(found: Diagnosis, settings: Settings) -> str:
     elif count := found.devices_to_add:
         devices = "a device" if count == 1 else f"{count} devices"
         remedies.append(f"add {devices} of {format_size(largest.capacity_bytes)}")
+    elif _is_tied(found):
+        remedies.append(
+            "untie those weights (one op that reads them all, a colocation or a frozen loop keeps "
+            "them on one device)"
+        )
     elif found.piece.weight_bytes > largest.usable_bytes:
         remedies.append(f"shard {found.piece.name} in the model's source")
     if settings.headroom != Share(1.0):
