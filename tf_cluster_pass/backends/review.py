@@ -2,33 +2,25 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import cached_property, reduce
+from functools import cached_property
 
-import numpy as np
 import tensorflow as tf
 from absl import logging
 
 from tf_cluster_pass import progress
-from tf_cluster_pass.analysis.expander import expand
-from tf_cluster_pass.analysis.expansion import NONE
-from tf_cluster_pass.analysis.shapes.infer import Inference
-from tf_cluster_pass.analysis.shapes.inputs import plan_inputs
-from tf_cluster_pass.analysis.shapes.oracle import Oracle
-from tf_cluster_pass.analysis.shapes.values import Value
-from tf_cluster_pass.analysis.static_inputs import static_slots
 from tf_cluster_pass.backends import registry
 from tf_cluster_pass.backends.apply import bodies_in
-from tf_cluster_pass.backends.interface import ClusterGraph
+from tf_cluster_pass.backends.xla_trial import (
+    PlannedValues,
+    blank_weights,
+    has_options,
+    trial_graph,
+)
 from tf_cluster_pass.device_names import parse_device
-from tf_cluster_pass.errors import ClusterPassError
 from tf_cluster_pass.graph import ops
-from tf_cluster_pass.graph.kinds import RESOURCE, STRING, VARIANT, Kind
-from tf_cluster_pass.graph.origins import constant, origin
-from tf_cluster_pass.graph.view import Graph, Tensor
+from tf_cluster_pass.graph.kinds import RESOURCE, STRING, VARIANT
 from tf_cluster_pass.planning import Cluster, Plan
 from tf_cluster_pass.rewriting.encapsulate import Part
 from tf_cluster_pass.rewriting.encapsulate.boundary import Boundary, boundaries, visible_tensors
@@ -38,8 +30,6 @@ from tf_cluster_pass.rewriting.xla import compiled_nodes
 from tf_cluster_pass.tf_internals import FunctionDef
 
 _MAX_REASON_LENGTH = 300
-_OTHER_BATCH_OFFSET = 2
-_SMALLEST_BLANKED_WEIGHT = 4096  # elements
 _UNTRIED = "its shapes are not known, so its loop or branch is untried"
 
 
@@ -72,7 +62,7 @@ class Review:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._planned = _PlannedValues(plan)
+        self._planned = PlannedValues(plan)
 
     def objection(self, cluster: Cluster, backend: str) -> str | None:
         if backend == registry.CALL:
@@ -126,18 +116,18 @@ class Review:
         if any(self._devices_in(body) - {"", cluster.device} for body in bodies):
             return "a loop or a branch in it is spread over several devices"
         if not any(
-            _has_options(graph.kinds[k]) for k in set(graph.kind_of[list(cluster.nodes)].tolist())
+            has_options(graph.kinds[k]) for k in set(graph.kind_of[list(cluster.nodes)].tolist())
         ):
             return None
         boundary = self._compiled_edges[cluster.id]
         function = self._function(cluster, compiled_nodes(graph, cluster.nodes), boundary)
-        _blank_weights(function)
+        blank_weights(function)
         alone = standalone(function, self._plan.program.functions).plain()
         # Branches and loop variables whose shapes agree at one batch size may not at another.
         for is_other_batch in (False, True) if bodies else (False,):
             values = self._planned.entering(graph, boundary, is_other_batch)
             try:
-                trial = _trial_graph(alone, graph, list(boundary.inputs), values)
+                trial = trial_graph(alone, graph, list(boundary.inputs), values)
                 if trial is None:
                     return _UNTRIED if bodies and not is_other_batch else None
                 registry.get_backend(registry.XLA).compile(trial)
@@ -162,82 +152,3 @@ class Review:
         graph, placement = self._plan.program.graphs[name], self._plan.placement
         spelled = set(placement.devices_of(graph) if placement else graph.devices)
         return {str(parse_device(device)) for device in spelled}
-
-
-def _has_options(kind: Kind) -> bool:
-    """Whether XLA could refuse it for more than its types, which the kernel registry covers."""
-    declared = {attribute.name for attribute in kind.definition.attr} if kind.definition else set()
-    return bool(declared - {"value", *(kind.typing or ())} or static_slots(kind))
-
-
-def _blank_weights(function: FunctionDef) -> None:
-    """A trial copies its graph many times, and needs only the shape of a large weight."""
-    for node in function.node_def:
-        if node.op == "Const" and tf.as_dtype(node.attr["dtype"].type).is_floating:
-            tensor = node.attr["value"].tensor
-            shape = [dimension.size for dimension in tensor.tensor_shape.dim]
-            if math.prod(shape) >= _SMALLEST_BLANKED_WEIGHT:
-                tensor.CopyFrom(tf.make_tensor_proto(1.0, tensor.dtype, shape))
-
-
-def _trial_graph(
-    alone: Standalone, graph: Graph, inputs: Sequence[Tensor], values: Sequence[Value] | None
-) -> ClusterGraph | None:
-    """The cluster at the planned shapes. None if TensorFlow could not run it at those either."""
-    if values is None:
-        return None
-    shapes, known = {}, {}
-    for position, (tensor, value) in enumerate(zip(inputs, values, strict=True)):
-        if position not in alone.static_inputs:
-            shapes[position] = (value.parts[0] if value.parts else value).shape
-        elif graph.ops[origin(graph, tensor).node] in ops.CONSTANTS:
-            known[position] = constant(graph, tensor)
-        elif value.content is not None:
-            known[position] = value.array
-        else:
-            return None
-    graph_def = alone.specialised(shapes, known)
-    try:
-        with tf.Graph().as_default() as imported:
-            tf.import_graph_def(graph_def)
-    except (ValueError, tf.errors.OpError):
-        return None
-    for op in imported.get_operations():
-        sizes = (size for t in (*op.inputs, *op.outputs) if t.shape.rank for size in t.shape[1:])
-        if "Conv" in op.type and 0 in sizes:  # XLA would divide by it, which ends the process
-            raise ValueError(f"a tensor of its {op.type} has a dimension of 0")
-    return ClusterGraph(graph_def, [alone.inputs[position] for position in shapes], alone.outputs)
-
-
-class _PlannedValues:
-    """The shapes on a program's edges, saved functions that the memory plan skips included."""
-
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._values: dict[bool, list[Value]] = {}
-        self._edge_tensors: dict[str, list[int]] = {}
-
-    def entering(self, graph: Graph, edge: Boundary, is_other_batch: bool) -> list[Value] | None:
-        if not self._values:
-            self._infer()
-        tensors = self._edge_tensors.get(graph.name)
-        found = [tensors[number] for number in edge.entering] if tensors else [NONE]
-        return None if NONE in found else [self._values[is_other_batch][t] for t in found]
-
-    def _infer(self) -> None:
-        self._values = {False: [], True: []}
-        program, oracle = self._plan.program, Oracle()
-        everything = replace(program, steps=[replace(s, is_counted=True) for s in program.steps])
-        for attempt in (everything, program):
-            try:
-                inputs = plan_inputs(attempt, self._plan.settings, oracle)
-            except ClusterPassError:
-                continue  # the user's shapes are for the signatures
-            expansion = expand(attempt, inputs.steps)
-            inference, other = Inference(expansion, oracle), inputs.batch_size
-            other = other and other + _OTHER_BATCH_OFFSET
-            self._values[False] = inference.run(inputs.feeds()).values
-            self._values[True] = inference.run(inputs.feeds(other)).values
-            for name, instances in expansion.edge_tensors.items():
-                self._edge_tensors[name] = reduce(np.maximum, instances).tolist()
-            return
