@@ -75,3 +75,38 @@ def test_a_write_is_seen_by_the_next_call(saved, writer):
 def test_an_assertion_beside_the_engine_still_raises(saved):
     with pytest.raises(tf.errors.InvalidArgumentError, match="x > 0"):
         tcp.load(saved).signatures["checked"](ids=IDS)
+
+
+LOOKUPS = {
+    "of a read": lambda table, ids: tf.gather(table.read_value(), ids),
+    "from the end too": lambda table, ids: tf.gather(table, tf.where(ids < 0, ids + 5, ids)),
+    "of a constant": lambda table, ids: tf.gather(values(5, 4), tf.cast(ids, tf.int64)),
+    "of columns": lambda table, ids: tf.gather(values(4, 5), ids, axis=1),
+}
+
+
+@pytest.mark.parametrize("kind", LOOKUPS)
+def test_a_lookup_before_the_engine_gives_tensorflows_rows_and_errors(kind, tmp_path, monkeypatch):
+    def outcome(model, ids):
+        try:
+            return model.signatures["serving_default"](ids=tf.constant(ids, tf.int32))["y"]
+        except tf.errors.InvalidArgumentError:
+            return np.nan
+
+    module = Tagger()
+    serve = tf.function(
+        lambda ids: {"y": tf.tanh(LOOKUPS[kind](module.table, ids) * module.bias[0] + 1)},
+        [tf.TensorSpec([None], tf.int32)],
+    )
+    tf.saved_model.save(module, str(tmp_path), serve)
+    stock, loaded = tf.saved_model.load(str(tmp_path)), tcp.load(tmp_path, backend="openvino")
+    for ids in ([2, 0, 4], [-1], [5], [-6], []):
+        assert_close(outcome(loaded, ids), outcome(stock, ids))
+    if kind != "of columns":
+        with monkeypatch.context() as patch:
+            patch.setattr(loaded.signatures["serving_default"]._call_impl._short, "_before", None)
+            patch.setattr(Callback, "__call__", None)
+            assert_close(outcome(loaded, [3]), outcome(stock, [3]))
+    for model in (stock, loaded):
+        model.table.scatter_add(tf.IndexedSlices(tf.ones([1, 4]), [3]))
+    assert_close(outcome(loaded, [3]), outcome(stock, [3]))

@@ -15,6 +15,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -27,10 +28,12 @@ from tf_cluster_pass.rewriting.split_at_engine import Split, Stage, split_at_eng
 from tf_cluster_pass.runtime.loading.objects import objects_of
 from tf_cluster_pass.runtime.offloading.engine_runner import Weights
 from tf_cluster_pass.runtime.offloading.engine_swap import Callback, Engines
+from tf_cluster_pass.runtime.offloading.lookup import fixed_arrays, look_up
 from tf_cluster_pass.runtime.offloading.watchpoint import Watchpoint
 from tf_cluster_pass.tf_internals import FunctionDef, MetaGraphDef, TensorProto, eager_context, tape
 
 _EAGER_TENSOR = tf.__internal__.EagerTensor
+_OPAQUE = (tf.resource, tf.variant)
 _function_numbers = itertools.count()
 
 
@@ -39,11 +42,12 @@ def shorten_calls(loaded: Any, meta_graph: MetaGraphDef, engines: Engines) -> No
     data_counts = {token: len(held.arguments.data) for token, held in engines.by_token.items()}
     plans = []
     for signature in filter(_is_plain, getattr(loaded, "signatures", {}).values()):
-        library = _library_of(signature.function_def) if data_counts else {}
-        split = split_at_engine(signature.function_def, library, data_counts) if library else None
+        function, count = signature.function_def, len(signature._arg_keywords or ())
+        library = _library_of(function) if data_counts else {}
+        split = split_at_engine(function, count, library, data_counts) if library else None
         plans.append((signature, library, split))
     watchpoint = Watchpoint()
-    if any(split and split.weights.takes for _, _, split in plans):
+    if any(split and split.read_once for _, _, split in plans):
         _watch(watchpoint, loaded, meta_graph)
     for signature, library, split in plans:
         captures = list(vars(signature)["_captured_inputs"])  # past the watchpoint
@@ -75,7 +79,7 @@ def _is_plain(signature: Any) -> bool:
         and all(type(spec) is tf.TensorSpec for spec in specs.values())
         and all(isinstance(output, tf.Tensor | tf.TensorSpec) for output in outputs.values())
         and len(outputs) == len(signature.outputs)
-        and all(output.dtype not in (tf.resource, tf.variant) for output in outputs.values())
+        and all(end.dtype not in _OPAQUE for end in (*specs.values(), *outputs.values()))
         and all(isinstance(held, _EAGER_TENSOR) for held in signature._captured_inputs)
     )
 
@@ -176,24 +180,35 @@ class _SplitCall:
 
     def __init__(self, split: Split, engine: Callback, whole: _WholeCall) -> None:
         self._engine, self._whole, self._watchpoint = engine, whole, whole.watchpoint
-        self._before, self._read_weights, self._after = (
-            _StageCall(stage) for stage in (split.before, split.weights, split.after)
-        )
+        self._split, self._lookup = split, split.lookup
+        self._before, self._after = _StageCall(split.before), _StageCall(split.after)
         self._arguments = [None] * whole.input_count + whole.captures
-        sources = [self._arguments[position] for position in split.weights.takes]
-        self._is_constant, self._is_watched = not sources, whole.watchpoint.covers(sources)
+        sources = [self._arguments[position] for position in split.read_once]
+        handles = [held for held in sources if held is None or held.dtype == tf.resource]
+        self._is_constant, self._is_watched = not handles, whole.watchpoint.covers(handles)
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
         if not (self._is_constant or (self._is_watched and self._watchpoint.is_intact)):
             vars(self).pop("_weights", None)
+            vars(self).pop("_tables", None)
             return self._whole(inputs)
         known = inputs + self._whole.captures
-        outputs = self._engine.run(self._before(known), self._weights)
-        return self._after(known + outputs)
+        return self._after(known + self._engine.run(self._data(inputs, known), self._weights))
+
+    def _data(self, inputs: list[Any], known: list[Any]) -> list[Any]:
+        if self._lookup and (tables := self._tables) is not None:
+            with suppress(ValueError):
+                return look_up(self._lookup, tables, inputs)
+        return [tensor._numpy() for tensor in self._before(known)]
 
     @cached_property
     def _weights(self) -> Weights:
-        return self._engine.weights(self._read_weights(self._arguments))
+        return self._engine.weights(_StageCall(self._split.weights)(self._arguments))
+
+    @cached_property
+    def _tables(self) -> list[Any] | None:
+        assert self._lookup is not None
+        return fixed_arrays(self._lookup, _StageCall(self._lookup.fixed)(self._arguments))
 
 
 class _StageCall:

@@ -109,8 +109,9 @@ class Callback(script_ops.EagerFunc):  # type: ignore[misc]
 
     def __call__(self, device: str | None, token: str, tensors: Sequence[Any]) -> list[Any]:
         count = len(self.arguments.data)
+        data = [tensor._numpy() for tensor in tensors[:count]]
         try:
-            return self.run(tensors[:count], self.weights(tensors[count:]), device or _HOST)
+            return self.run(data, self.weights(tensors[count:]), device or _HOST)
         except tf.errors.OpError as error:
             raise _PYTHON_ERRORS.get(type(error), RuntimeError)(error.message) from None
 
@@ -118,6 +119,7 @@ class Callback(script_ops.EagerFunc):  # type: ignore[misc]
         return self.runner.weights([tensor._numpy() for tensor in tensors])
 
     def run(self, data: Sequence[Any], weights: Weights, device: str = _HOST) -> list[Any]:
+        """Takes arrays, and gives tensors."""
         with paused():
-            outputs = self.runner.run([tensor._numpy() for tensor in data], weights)
+            outputs = self.runner.run(data, weights)
         return [tf.__internal__.EagerTensor(output, device, None) for output in outputs]
