@@ -24,9 +24,10 @@ from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.calls import Call, is_call
 from tf_cluster_pass.graph.dtypes import dtype_name
 from tf_cluster_pass.graph.kinds import RESOURCE, STRING, VARIANT, Kind, KindTable
+from tf_cluster_pass.graph.origins import constant, origin
 from tf_cluster_pass.graph.program import Program
 from tf_cluster_pass.graph.reach import needed, reached
-from tf_cluster_pass.graph.view import CONTROL, Graph
+from tf_cluster_pass.graph.view import CONTROL, Graph, Tensor
 from tf_cluster_pass.rewriting.encapsulate.boundary import leftover_lists
 from tf_cluster_pass.rewriting.unfuse import plain_nodes
 from tf_cluster_pass.settings import Settings
@@ -99,6 +100,8 @@ class Offer:
             return f"{why} (relaxed_ops allows that)"
         if why := _forbidden(proto) or self._by_tensors(graph, node):
             return why
+        if "Conv" in kind.op and _has_size_zero(graph, node):
+            return "one of its sizes is 0, which an engine may divide by"
         if kind.op == "NoOp":
             return None
         if kind.op == "ReadVariableOp" and not is_xla:  # the engine sees the value
@@ -185,6 +188,13 @@ def _forbidden(node: NodeDef) -> str | None:
     return "the model forbids compiling it (_XlaCompile=false)" if is_off else None
 
 
+def _has_size_zero(graph: Graph, convolution: int) -> bool:
+    """Whether a constant list of sizes, as a transposed convolution takes, holds a 0."""
+    inputs = zip(graph.data_inputs(convolution), graph.kind(convolution).inputs, strict=False)
+    lists = (constant(graph, tensor) for tensor, dtype in inputs if "int" in _dtype_name(dtype))
+    return any(sizes is not None and not sizes.ravel()[1:].all() for sizes in lists)
+
+
 def _follows_data(graph: Graph) -> BoolArray:
     """The nodes whose value depends on more than constants and shapes."""
 
@@ -237,11 +247,14 @@ def _stranded_lists(graph: Graph, refusals: dict[int, str]) -> dict[int, str]:
 def _stranded_weights(graph: Graph, refusals: dict[int, str]) -> dict[int, str]:
     """A weight that TensorFlow needs would only be copied through the engine."""
     is_refused = mask_of(len(graph), refusals)
-    is_data = graph.source_slot != CONTROL
+    maker = np.arange(len(graph))  # an Identity counts as the node that it repeats
+    for node in indices(graph.is_op({"Identity"}) & ~is_refused):
+        maker[node] = origin(graph, Tensor(node, 0)).node
+    is_use = (graph.source_slot != CONTROL) & (maker[graph.target] == graph.target)
     outside, inside = (
-        mask_of(len(graph), graph.source[is_data & (is_refused[graph.target] == side)])
+        mask_of(len(graph), maker[graph.source[is_use & (is_refused[graph.target] == side)]])
         for side in (True, False)
     )
     is_weight = graph.is_op({"ReadVariableOp"}) | (graph.is_op(ops.CONSTANTS) & ~inside)
-    stranded = indices(is_weight & outside & ~is_refused)
+    stranded = indices((is_weight & outside)[maker] & ~is_refused)
     return dict.fromkeys(stranded, "a node outside the engine uses it")
