@@ -458,17 +458,19 @@ def test_a_session_runs_a_cluster_in_a_loop_in_a_branch_of_a_function_that_it_ke
             tf.identity(branch(placeholder()), "y")
         model = Rewritten(graph_def, "call")
         model.check(x=values(3, 4))
-    again = tcp.optimize(model.graph_def, fetches=["y"]).graph_def
-    assert not any("_tf_data_function" in function.attr for function in again.library.function)
+    assert Rewritten(model.graph_def, "call").graph_def == model.graph_def
 
 
-def test_xla_is_not_given_a_convolution_without_channels():
+@pytest.mark.parametrize(
+    ("is_computed", "reason"), [(False, "one of its sizes is 0"), (True, "has a dimension of 0")]
+)
+def test_xla_is_not_given_a_convolution_without_channels(is_computed, reason):
     with building() as graph_def:
+        sizes = tf.constant([2, 16, 16, 4], name="sizes")
+        sizes = tf.concat([sizes[:2], sizes[2:]], 0) if is_computed else sizes
         x = tf.exp(placeholder(shape=(2, 8, 8, 4)))
-        tf.tanh(tf.nn.conv2d_transpose(x, values(3, 3, 4, 4), [2, 16, 16, 4], 2, name="up"), "y")
-    sizes = next(node for node in graph_def.node if node.name == "up/output_shape")
-    sizes.attr["value"].tensor.CopyFrom(tf.make_tensor_proto([2, 16, 16, 0]))
+        tf.tanh(tf.nn.conv2d_transpose(x, values(3, 3, 4, 4), sizes, 2), "y")
+    graph_def.node[0].attr["value"].tensor.CopyFrom(tf.make_tensor_proto([2, 16, 16, 0]))
     for node in graph_def.node:
         node.attr.pop("_output_shapes", None)
-    report = tcp.optimize(graph_def, backend="xla").report
-    assert "dimension of 0" in report.graphs[0].clusters[0].fallback_reason
+    assert reason in str(tcp.optimize(graph_def, backend="xla").report)

@@ -11,7 +11,7 @@ from tf_cluster_pass.rewriting import xla
 from tf_cluster_pass.rewriting.encapsulate import Part, encapsulate
 from tf_cluster_pass.rewriting.encapsulate.boundary import visible_tensors
 from tf_cluster_pass.rewriting.encapsulate.captured import follow_into_clusters
-from tf_cluster_pass.rewriting.encapsulate.loops import protect_loops
+from tf_cluster_pass.rewriting.encapsulate.loops import add_anchors
 from tf_cluster_pass.rewriting.standalone import functions_reached
 
 # TensorFlow finds XLA's code by a group's label, and a session finds a stateful kernel by its
@@ -50,7 +50,7 @@ def apply_backends(plan: Plan) -> None:
             xla.compile_function(graph_def, function, part, library, plan.settings)
         follow_into_clusters(program.meta_graph)
     if parts and not program.is_live:
-        protect_loops(graph_def)
+        add_anchors(graph_def)
 
 
 def compiled_bodies(plan: Plan) -> set[str]:

@@ -55,8 +55,8 @@ def compile_function(
     inner.attr[marks.UNOPTIMISED].b = True
     bodies = [library[name] for name in functions_reached(inner.node_def, library)]
     kinds = [kind for each in (inner, *bodies) for kind in read_function(each, library).kinds]
-    for each in bodies:  # a session would lower their loops and fuse their ops beyond XLA's reach
-        marks.shield(each)
+    for each in bodies:
+        _shield(each)
     call = next(node for node in function.node_def if marks.is_cluster_call(node))
     if any(_is_beyond_tensorflow(kind) or kind.op in settings.relaxed_ops for kind in kinds):
         guard(graph_def, function, call, inner, library, settings.max_compiles)
@@ -66,6 +66,13 @@ def compile_function(
 
 def _is_beyond_tensorflow(kind: Kind) -> bool:
     return not {RESOURCE, VARIANT}.isdisjoint((*kind.inputs, *kind.outputs))
+
+
+def _shield(function: FunctionDef) -> None:
+    """In a session, Grappler would lower the body's loops and fuse its ops beyond XLA's reach."""
+    if function.node_def and marks.UNOPTIMISED not in function.attr:
+        function.attr[marks.UNOPTIMISED].b = True
+        function.node_def[0].attr[marks.SHIELDED].b = True
 
 
 def label_groups(graph: Graph, parts: Iterable[Part]) -> None:

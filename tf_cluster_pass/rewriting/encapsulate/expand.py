@@ -26,9 +26,6 @@ def expand_clusters(meta_graph: MetaGraphDef, only: Container[int] | None = None
     if not any(marks.NOT_INLINED in function.attr for function in functions.values()):
         return False
     unused, caller_of = set[str](), dict[str, str]()
-    shielded = [
-        f for f in functions.values() if f.node_def and marks.SHIELDED in f.node_def[0].attr
-    ]
     for caller in callers(graph_def):
         drop_anchors(nodes_of(caller), only)
         unused |= _drop_guards(caller, only)
@@ -37,10 +34,10 @@ def expand_clusters(meta_graph: MetaGraphDef, only: Container[int] | None = None
     drop_uncalled(graph_def, unused | caller_of.keys())
     follow_back(meta_graph, caller_of)
     if not cluster_backends(meta_graph):
-        for function in shielded:
-            function.attr.pop(marks.UNOPTIMISED, None)
-            for node in function.node_def:
-                node.attr.pop(marks.SHIELDED, None)
+        for function in graph_def.library.function:
+            if function.node_def and marks.SHIELDED in function.node_def[0].attr:
+                del function.node_def[0].attr[marks.SHIELDED]
+                function.attr.pop(marks.UNOPTIMISED, None)
     return bool(caller_of)
 
 

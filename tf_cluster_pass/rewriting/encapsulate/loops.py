@@ -1,79 +1,49 @@
-"""Keeps a cluster's call working in a loop of Switch and Merge nodes that is inlined later.
+"""Keeps a cluster's call working in a loop that is inlined later.
 
 When TensorFlow inlines a function, it makes each call in it that has no control input wait for the
-start of the function. For a call inside such a loop that edge crosses frames, and the graph fails.
-
-1. In a loop that has this form already, each call waits for an Identity of its first input.
-2. Grappler gives a While this form, and drops that wait. So it must not optimise a function with
-   such a loop, or any caller of it, on its own. It still optimises the graph that they end up in.
+start of the function. If the call is in a loop of Switch and Merge nodes by then, that edge crosses
+frames, and the graph fails. Any function may end up in such a loop, also in one of the user's. So
+each call waits for an anchor, an Identity of one of its inputs, which Grappler is told to keep.
 """
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+from collections.abc import Container
 from typing import Any
 
 from tf_cluster_pass.graph import ops
-from tf_cluster_pass.graph.calls import functions_named
-from tf_cluster_pass.graph.read import functions_of
+from tf_cluster_pass.graph.calls import has_flag
+from tf_cluster_pass.graph.kinds import RESOURCE
 from tf_cluster_pass.rewriting.encapsulate import marks
 from tf_cluster_pass.tf_internals import GraphDef
 
 
-def protect_loops(graph_def: GraphDef) -> None:
-    library = functions_of(graph_def)
-    bodies = {name: function.node_def for name, function in library.items()}
-    for nodes in filter(_has_frames, (graph_def.node, *bodies.values())):
-        _anchor_calls(nodes)
-
-    callers: dict[str, list[str]] = {}
-    for name, nodes in bodies.items():
-        for callee in library.keys() & functions_named(nodes):
-            callers.setdefault(callee, []).append(name)
-    holders = {name for name, nodes in bodies.items() if any(map(marks.is_cluster_call, nodes))}
-    holders = _with_callers(holders, callers)
-    looping = {name for name in holders if _loops_over(bodies[name], holders)}
-    for name in _with_callers(looping, callers):
-        marks.shield(library[name])
-
-
-def _has_frames(nodes: Any) -> bool:
-    return any(node.op in ops.ENTERS for node in nodes)
+def add_anchors(graph_def: GraphDef) -> None:
+    if any(node.op in ops.ENTERS for node in graph_def.node):
+        _anchor_calls(graph_def.node)
+    for function in graph_def.library.function:
+        if not has_flag(function, marks.NOT_INLINED):
+            _anchor_calls(function.node_def)
 
 
 def _anchor_calls(nodes: Any) -> None:
     for call in [node for node in nodes if marks.is_cluster_call(node)]:
-        if call.input and not call.input[-1].startswith("^"):
-            anchor = nodes.add(
-                name=f"{call.name}/{marks.ANCHOR}", op="Identity", device=call.device
-            )
-            anchor.input.append(call.input[0])
-            anchor.attr["T"].type = call.attr["Tin"].list.type[0]
-            call.input.append(f"^{anchor.name}")
+        if dtypes := call.attr["Tin"].list.type:
+            slot = next((k for k, dtype in enumerate(dtypes) if dtype != RESOURCE), 0)
+            name = f"{call.name}/{marks.ANCHOR}"
+            anchor = nodes.add(name=name, op="Identity", input=[call.input[slot]])
+            anchor.device, anchor.attr["T"].type = call.device, dtypes[slot]
+            anchor.attr[marks.KEPT].b = True
+            call.input.append(f"^{name}")
 
 
 def drop_anchors(nodes: Any, only: Container[int] | None) -> None:
     anchors = set()
     for call in filter(marks.is_cluster_call, nodes):
         anchor = f"{call.name}/{marks.ANCHOR}"
-        is_chosen = only is None or call.attr[marks.CALL_OF].i in only
-        if is_chosen and call.input[-1:] == [f"^{anchor}"]:
-            del call.input[-1]
+        if (only is None or call.attr[marks.CALL_OF].i in only) and f"^{anchor}" in call.input:
+            call.input.remove(f"^{anchor}")
             anchors.add(anchor)
     if anchors:
         nodes.sort(key=lambda node: node.name in anchors)
         del nodes[-len(anchors) :]
-
-
-def _loops_over(nodes: Any, functions: set[str]) -> bool:
-    loops = (node for node in nodes if node.op in ops.WHILES)
-    return _has_frames(nodes) or not functions.isdisjoint(functions_named(loops))
-
-
-def _with_callers(names: set[str], callers: Mapping[str, list[str]]) -> set[str]:
-    found, pending = set(names), list(names)
-    while pending:
-        new = set(callers.get(pending.pop(), ())) - found
-        found |= new
-        pending += new
-    return found

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.view import CONTROL, Graph, Tensor
-from tf_cluster_pass.tf_internals import FunctionDef, NodeDef
+from tf_cluster_pass.tf_internals import NodeDef
 
 # On the node that calls a cluster.
 CALL_OF = "_tcp_cluster"
@@ -19,11 +19,13 @@ STAND_IN = "_tcp_stand_in"
 SHIELDED = "_tcp_shielded"
 # In the name of each node that decides whether a call is compiled, after the call's own name.
 GUARD = "tcp_guard_"
-# The name of the node that a call in a TF1 loop waits for, after the call's own name.
+# The name of the node that a call waits for, after the call's own name.
 ANCHOR = "tcp_anchor"
 
 # TensorFlow's own, on a call.
 CALL_ATTRIBUTES = ("f", "config", "config_proto", "executor_type")
+# TensorFlow's own, on an anchor.
+KEPT = "_grappler_do_not_remove"
 # TensorFlow's own, on functions.
 NOT_INLINED = "_noinline"
 UNOPTIMISED = "_tf_data_function"  # Grappler leaves the body as it is
@@ -39,13 +41,6 @@ def is_guarded_call(node: NodeDef) -> bool:
 
 def callee(call: NodeDef) -> str:
     return str(call.attr["else_branch" if call.op == "If" else "f"].func.name)
-
-
-def shield(function: FunctionDef) -> None:
-    """Keeps Grappler from optimising a function of the model's own, until `expand` undoes it."""
-    if function.node_def and UNOPTIMISED not in function.attr:
-        function.attr[UNOPTIMISED].b = True
-        function.node_def[0].attr[SHIELDED].b = True
 
 
 def spell(graph: Graph, tensor: Tensor, in_function: bool) -> str:
