@@ -9,9 +9,9 @@ from tf_cluster_pass.graph.read import functions_of
 from tf_cluster_pass.planning import Cluster, Plan
 from tf_cluster_pass.rewriting import xla
 from tf_cluster_pass.rewriting.encapsulate import Part, encapsulate
+from tf_cluster_pass.rewriting.encapsulate.anchors import add_anchors
 from tf_cluster_pass.rewriting.encapsulate.boundary import visible_tensors
 from tf_cluster_pass.rewriting.encapsulate.captured import follow_into_clusters
-from tf_cluster_pass.rewriting.encapsulate.loops import add_anchors
 from tf_cluster_pass.rewriting.standalone import functions_reached
 
 # TensorFlow finds XLA's code by a group's label, and a session finds a stateful kernel by its

@@ -15,7 +15,6 @@ from tf_cluster_pass.graph.read import functions_of, read_function
 from tf_cluster_pass.graph.view import Graph, Tensor
 from tf_cluster_pass.rewriting.encapsulate import marks
 from tf_cluster_pass.rewriting.encapsulate.captured import follow_back
-from tf_cluster_pass.rewriting.encapsulate.loops import drop_anchors
 from tf_cluster_pass.tf_internals import FunctionDef, GraphDef, MetaGraphDef, NodeDef
 
 
@@ -27,7 +26,6 @@ def expand_clusters(meta_graph: MetaGraphDef, only: Container[int] | None = None
         return False
     unused, caller_of = set[str](), dict[str, str]()
     for caller in callers(graph_def):
-        drop_anchors(nodes_of(caller), only)
         unused |= _drop_guards(caller, only)
         name = caller.signature.name if isinstance(caller, FunctionDef) else ""
         caller_of |= dict.fromkeys(_expand_in(caller, functions, only), name)
@@ -137,12 +135,13 @@ class _Expansion:
     def matches(self, call: NodeDef, function: FunctionDef) -> bool:
         names = {node.name for node in function.node_def}
         recorded = {text for texts in _recorded_controls(call).values() for text in texts}
-        waits_for = {text for text in call.input if text.startswith("^")}
+        controls = {text for text in call.input if text.startswith("^")}
+        waits_for = controls - {f"^{marks.anchor_of(call)}"}
         positions = call.attr.get(marks.POSITIONS)
         return (
             positions is not None
             and len(positions.list.i) == len(names)
-            and len(call.input) - len(waits_for) == len(function.signature.input_arg)
+            and len(call.input) - len(controls) == len(function.signature.input_arg)
             and self._taken.isdisjoint(names)
             and all(node.name in names for node in self._followers.get(call.name, ()))
             and {text for text in recorded if text[1:] not in names} == waits_for
@@ -167,6 +166,8 @@ class _Expansion:
                 self._dropped.append(self._by_name[member.name])
         self._results[call.name] = [spell(body.input(result, 0)) for result in body.results]
         self._dropped.append(call)
+        if marks.anchor_of(call) in self._by_name:
+            self._dropped.append(self._by_name[marks.anchor_of(call)])
 
     def finish(self) -> None:
         for node in self._dropped:

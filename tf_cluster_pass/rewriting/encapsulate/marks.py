@@ -39,6 +39,10 @@ def is_guarded_call(node: NodeDef) -> bool:
     return node.op == "If" and CALL_OF in node.attr and CALL_BACKEND in node.attr
 
 
+def anchor_of(call: NodeDef) -> str:
+    return f"{call.name}/{ANCHOR}"
+
+
 def callee(call: NodeDef) -> str:
     return str(call.attr["else_branch" if call.op == "If" else "f"].func.name)
 

@@ -21,6 +21,7 @@ from tf_cluster_pass.graph.read import read_graph
 from tf_cluster_pass.graph.view import Graph, Tensor
 from tf_cluster_pass.planning import DEADNESS_WARNING
 from tf_cluster_pass.protos.report_pb2 import Report
+from tf_cluster_pass.rewriting.encapsulate import marks
 from tf_cluster_pass.rewriting.failing import make_fail
 from tf_cluster_pass.rewriting.loosen import devices_loosened
 from tf_cluster_pass.runtime.grappler import live_devices
@@ -84,9 +85,7 @@ def _fed_nodes(item: Item, graph: Graph) -> list[int]:
     fetched = {_node_name(fetch) for fetch in item.fetches}
     nodes = (graph.index.get(name) for name in item.preserved if name not in fetched)
     return [
-        node
-        for node in nodes
-        if node is not None and not has_flag(graph.nodes[node], "_grappler_do_not_remove")
+        node for node in nodes if node is not None and not has_flag(graph.nodes[node], marks.KEPT)
     ]
 
 
@@ -95,7 +94,8 @@ def _with_interface(settings: Settings, item: Item, graph: Graph, fed: list[int]
     tensors = (Tensor(node, slot) for node in fed for slot in range(len(graph.kind(node).outputs)))
     feeds = tuple(map(graph.tensor_name, tensors))
     named = {*map(_node_name, item.fetches), *(graph.names[node] for node in fed)}
-    effects = [f"^{name}" for name in item.preserved if name in graph.index and name not in named]
+    kept = (name for name in item.preserved if name in graph.index and name not in named)
+    effects = [f"^{name}" for name in kept if not name.endswith(marks.ANCHOR)]  # it may be undone
     return replace(
         settings,
         feeds=feeds,

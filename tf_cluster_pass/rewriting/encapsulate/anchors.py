@@ -8,7 +8,6 @@ each call waits for an anchor, an Identity of one of its inputs, which Grappler 
 
 from __future__ import annotations
 
-from collections.abc import Container
 from typing import Any
 
 from tf_cluster_pass.graph import ops
@@ -30,20 +29,8 @@ def _anchor_calls(nodes: Any) -> None:
     for call in [node for node in nodes if marks.is_cluster_call(node)]:
         if dtypes := call.attr["Tin"].list.type:
             slot = next((k for k, dtype in enumerate(dtypes) if dtype != RESOURCE), 0)
-            name = f"{call.name}/{marks.ANCHOR}"
+            name = marks.anchor_of(call)
             anchor = nodes.add(name=name, op="Identity", input=[call.input[slot]])
             anchor.device, anchor.attr["T"].type = call.device, dtypes[slot]
             anchor.attr[marks.KEPT].b = True
             call.input.append(f"^{name}")
-
-
-def drop_anchors(nodes: Any, only: Container[int] | None) -> None:
-    anchors = set()
-    for call in filter(marks.is_cluster_call, nodes):
-        anchor = f"{call.name}/{marks.ANCHOR}"
-        if (only is None or call.attr[marks.CALL_OF].i in only) and f"^{anchor}" in call.input:
-            call.input.remove(f"^{anchor}")
-            anchors.add(anchor)
-    if anchors:
-        nodes.sort(key=lambda node: node.name in anchors)
-        del nodes[-len(anchors) :]
