@@ -26,7 +26,7 @@ from tf_cluster_pass.graph.dtypes import dtype_name
 from tf_cluster_pass.graph.kinds import RESOURCE, STRING, VARIANT, Kind, KindTable
 from tf_cluster_pass.graph.origins import constant, origin
 from tf_cluster_pass.graph.program import Program
-from tf_cluster_pass.graph.reach import needed, reached
+from tf_cluster_pass.graph.reach import needed, needed_by_call, reached
 from tf_cluster_pass.graph.view import CONTROL, Graph, Tensor
 from tf_cluster_pass.rewriting.encapsulate.boundary import leftover_lists
 from tf_cluster_pass.rewriting.unfuse import plain_nodes
@@ -223,10 +223,8 @@ def _named_from_outside(program: Program) -> dict[int, str]:
 
 def _never_awaited(body: Graph) -> dict[int, str]:
     """In a cluster such a node would run, where TensorFlow may have skipped it."""
-    is_needed = reached(body.producers, (*body.results, *body.control_results))
-    return dict.fromkeys(
-        indices(~is_needed[: body.own_count]), "no result of its function needs it"
-    )
+    unneeded = indices(~needed_by_call(body)[: body.own_count])
+    return dict.fromkeys(unneeded, "no result of its function needs it")
 
 
 def _stranded_lists(graph: Graph, refusals: dict[int, str]) -> dict[int, str]:

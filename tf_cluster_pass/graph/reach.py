@@ -44,3 +44,8 @@ def needed(graph: Graph, outputs: Iterable[Tensor], fed: Iterable[Tensor] = ()) 
     else:
         producers = graph.producers
     return reached(producers, (output.node for output in outputs if output not in fed))
+
+
+def needed_by_call(body: Graph) -> BoolArray:
+    """The nodes of a function that every call waits for."""
+    return reached(body.producers, (*body.results, *body.control_results))

@@ -17,7 +17,7 @@ from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.calls import Call, functions_named, has_flag, is_call
 from tf_cluster_pass.graph.kinds import RESOURCE
 from tf_cluster_pass.graph.program import Program
-from tf_cluster_pass.graph.reach import reached
+from tf_cluster_pass.graph.reach import needed_by_call
 from tf_cluster_pass.graph.view import MAIN, Graph
 from tf_cluster_pass.rewriting.splice import PLUMBING, splice
 from tf_cluster_pass.tf_internals import GraphDef, NodeDef
@@ -142,7 +142,7 @@ class _Inliner:
         """Whether the body means the same wherever its nodes are."""
         function = body.function
         assert function is not None
-        is_run = reached(body.producers, (*body.results, *body.control_results))
+        is_run = needed_by_call(body)
         has_effect = body.where(lambda kind: kind.has_lasting_effect)
         return not (
             any(has_flag(function, flag) for flag in _KEEP_WHOLE_FLAGS)

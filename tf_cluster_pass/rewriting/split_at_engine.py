@@ -21,7 +21,7 @@ from tf_cluster_pass.arrays import BoolArray, grouped, indices
 from tf_cluster_pass.graph import ops
 from tf_cluster_pass.graph.kinds import RESOURCE, Kind
 from tf_cluster_pass.graph.origins import origin
-from tf_cluster_pass.graph.reach import reached
+from tf_cluster_pass.graph.reach import needed_by_call, reached
 from tf_cluster_pass.graph.read import read_function
 from tf_cluster_pass.graph.view import CONTROL, Graph, Tensor
 from tf_cluster_pass.rewriting.encapsulate.marks import spell
@@ -151,7 +151,7 @@ def _is_pure(kind: Kind) -> bool:
 
 def _work_of(body: Graph) -> BoolArray:
     """The nodes that run in a call and do something."""
-    return reached(body.producers, (*body.results, *body.control_results)) & ~body.is_op(_IDLE)
+    return needed_by_call(body) & ~body.is_op(_IDLE)
 
 
 def _only_call(body: Graph, results: Sequence[Tensor]) -> int | None:

@@ -88,10 +88,15 @@ def objects_of(root: Any) -> Objects:
     return Objects(root, variables, functions)
 
 
+def traces_of(function: Any) -> list[Any]:
+    return [function] if isinstance(function, _CONCRETE) else list(function.concrete_functions)
+
+
 def lasting_effects(function: Any) -> list[Kind]:
     """The kinds of op by which a call may leave a trace."""
-    traces = [function] if isinstance(function, _CONCRETE) else function.concrete_functions
-    kinds = (kind for trace in traces for kind in _kinds_in(trace.graph.as_graph_def()))
+    kinds = (
+        kind for trace in traces_of(function) for kind in _kinds_in(trace.graph.as_graph_def())
+    )
     return [kind for kind in kinds if kind.has_lasting_effect and not is_call(kind)]
 
 

@@ -25,7 +25,7 @@ import tensorflow as tf
 from tf_cluster_pass.graph.calls import functions_named
 from tf_cluster_pass.rewriting.bind_handles import read_only_by_engines, with_handles
 from tf_cluster_pass.rewriting.split_at_engine import Split, Stage, split_at_engine
-from tf_cluster_pass.runtime.loading.objects import objects_of
+from tf_cluster_pass.runtime.loading.objects import objects_of, traces_of
 from tf_cluster_pass.runtime.offloading.engine_runner import Weights
 from tf_cluster_pass.runtime.offloading.engine_swap import Callback, Engines
 from tf_cluster_pass.runtime.offloading.lookup import fixed_arrays, look_up
@@ -61,11 +61,7 @@ def _watch(watchpoint: Watchpoint, loaded: Any, meta_graph: MetaGraphDef) -> Non
     if not saved or any(held.HasField("resource") for held in saved):
         return  # a dataset or the like may hold a handle where Python cannot count it
     objects = objects_of(loaded)
-    traces = {
-        id(trace): trace
-        for function in objects.functions.values()
-        for trace in getattr(function, "concrete_functions", [function])
-    }
+    traces = {id(trace): trace for held in objects.functions.values() for trace in traces_of(held)}
     watchpoint.watch(list(objects.variables.values()), list(traces.values()))
 
 
@@ -180,7 +176,7 @@ class _SplitCall:
 
     def __init__(self, split: Split, engine: Callback, whole: _WholeCall) -> None:
         self._engine, self._whole, self._watchpoint = engine, whole, whole.watchpoint
-        self._split, self._lookup = split, split.lookup
+        self._split = split
         self._before, self._after = _StageCall(split.before), _StageCall(split.after)
         self._arguments = [None] * whole.input_count + whole.captures
         sources = [self._arguments[position] for position in split.read_once]
@@ -196,9 +192,9 @@ class _SplitCall:
         return self._after(known + self._engine.run(self._data(inputs, known), self._weights))
 
     def _data(self, inputs: list[Any], known: list[Any]) -> list[Any]:
-        if self._lookup and (tables := self._tables) is not None:
+        if (lookup := self._split.lookup) and (tables := self._tables) is not None:
             with suppress(ValueError):
-                return look_up(self._lookup, tables, inputs)
+                return look_up(lookup, tables, inputs)
         return [tensor._numpy() for tensor in self._before(known)]
 
     @cached_property
@@ -207,8 +203,9 @@ class _SplitCall:
 
     @cached_property
     def _tables(self) -> list[Any] | None:
-        assert self._lookup is not None
-        return fixed_arrays(self._lookup, _StageCall(self._lookup.fixed)(self._arguments))
+        lookup = self._split.lookup
+        assert lookup is not None
+        return fixed_arrays(lookup, _StageCall(lookup.fixed)(self._arguments))
 
 
 class _StageCall:
